@@ -1,0 +1,87 @@
+"""Array helpers that let one formula serve concrete values (NumPy, float64) and tracers (JAX)."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jbayes.pytree import is_traced
+
+# A NumPy array, a JAX array or a tracer.
+AnyArray = Any
+
+
+def namespace(*values: Any) -> Any:
+    """`jax.numpy` if any value is traced, else `numpy`."""
+    return jnp if is_traced(values) else np
+
+
+def lift(*values: Any) -> tuple[Any, ...]:
+    """The namespace for these values, then each value as a floating-point array of that namespace."""
+    if not is_traced(values):
+        return np, *(np.asarray(value, np.float64) for value in values)
+    arrays = [jnp.asarray(value) for value in values]
+    return jnp, *(array.astype(traced_dtype(*arrays)) for array in arrays)
+
+
+def traced_dtype(*arrays: AnyArray) -> np.dtype:
+    """The caller's precision, and never less than float32."""
+    return np.dtype(jnp.promote_types(jnp.result_type(*arrays, float), jnp.float32))
+
+
+def host_dtype(dtype: np.dtype) -> np.dtype:
+    """The precision of results for NumPy input: float32 for floats of that size or less, else float64."""
+    narrow = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize <= 4
+    return np.dtype(np.float32 if narrow else np.float64)
+
+
+def as_numbers(value: Any, name: str) -> np.ndarray:
+    """A NumPy array of real numbers, not copied if it is one already. Masked cells become NaN."""
+    try:
+        array = np.asarray(value)
+        if array.dtype == object:
+            array = array.astype(np.float64)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
+    if array.dtype.kind not in "biuf" and not jnp.issubdtype(array.dtype, jnp.floating):
+        raise ValueError(f"{name} must hold real numbers, not {array.dtype}")
+    return np.where(value.mask, np.nan, array) if np.ma.is_masked(value) else array
+
+
+def parameter(value: Any, name: str, *, finite: bool = True) -> AnyArray:
+    """A model's leaf: a traced value as it is, a concrete one as a read-only float64 copy."""
+    if is_traced(value):
+        return lift(value)[1]
+    array = np.array(as_numbers(value, name), np.float64, order="C")
+    array.flags.writeable = False
+    if finite:
+        require(np.isfinite(array), array, name, "it must be finite")
+    return array
+
+
+def require(holds: AnyArray, values: AnyArray, name: str, remedy: str) -> None:
+    """Raise for the first of the concrete `values` where `holds` is false."""
+    if not np.all(holds):
+        index = tuple(int(i) for i in np.unravel_index(np.argmin(holds), np.shape(holds)))
+        raise ValueError(f"{name}{list(index) if index else ''} is {values[index]:g}: {remedy}")
+
+
+def matmul(a: AnyArray, b: AnyArray) -> AnyArray:
+    """A product at full precision. GPUs would otherwise round float32 operands to TF32."""
+    if isinstance(a, jax.Array) or isinstance(b, jax.Array):
+        return jnp.matmul(a, b, precision=jax.lax.Precision.HIGHEST)
+    return a @ b
+
+
+def safe_log(values: AnyArray) -> AnyArray:
+    """The logarithm, with -inf at zero and neither a warning nor a NaN gradient there."""
+    xp = jnp if isinstance(values, jax.Array) else np
+    zero = values == 0
+    return xp.where(zero, -xp.inf, xp.log(xp.where(zero, 1, values)))
+
+
+def cast(tree: Any, dtype: np.dtype) -> Any:
+    """Every floating-point leaf as `dtype`. What overflows becomes infinite, for the caller to find."""
+    with np.errstate(over="ignore"):
+        return jax.tree.map(lambda leaf: leaf.astype(dtype) if leaf.dtype.kind == "f" else leaf, tree)

@@ -1,0 +1,55 @@
+"""How many rows go into a tile (one loop step, in cache) and a chunk (one call of compiled code)."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+
+_CPU_TILE_BYTES = 128 << 10
+_CPU_CHUNK_BYTES = 8 << 20
+# Below this the matrix products are too thin; above it nothing more is gained.
+_CPU_TILE_ROWS = (128, 2048)
+_ACCELERATOR_TILE_BYTES = 68 << 20
+
+_CPU_OPTIONS: dict[str, Any] = {
+    "xla_cpu_prefer_vector_width": 512,
+    # YNNPACK's fusions hand each small tile to a thread pool whose cores our own threads already fill.
+    "xla_cpu_experimental_ynn_fusion_type": "",
+    # The first pass writes a long sum's terms to memory; the second splits loops over that same pool.
+    "xla_disable_hlo_passes": "tree_reduction_rewriter,cpu-parallel-task-assigner",
+}
+
+
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def tile_rows(width: int, dtype: np.dtype) -> int:
+    """Rows in a tile, when the work on one row touches `width` numbers."""
+    row_bytes = width * dtype.itemsize
+    if not on_cpu():
+        return max(_ACCELERATOR_TILE_BYTES // row_bytes, 1)
+    rows = int(np.clip(_CPU_TILE_BYTES // row_bytes, *_CPU_TILE_ROWS))
+    # An odd number of 64-byte lines, so that a tile's columns do not compete for the same cache sets.
+    return (rows // 16 | 1) * 16
+
+
+def chunk_rows(tile: int, row_bytes: int) -> int:
+    """Rows in a chunk, a whole number of tiles, when a row's input and output take `row_bytes`."""
+    return tile * max(_CPU_CHUNK_BYTES // (tile * row_bytes), 1) if on_cpu() else tile
+
+
+@functools.cache
+def compiler_options() -> dict[str, Any]:
+    """Options for a top-level `jit` only: JAX refuses them in a nested one and under `grad`."""
+    return {name: value for name, value in _CPU_OPTIONS.items() if on_cpu() and _is_known(name, value)}
+
+
+def _is_known(name: str, value: Any) -> bool:
+    # XLA renames its options between releases, and they only affect speed.
+    try:
+        jax.jit(lambda x: x, compiler_options={name: value}).lower(0).compile()
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True

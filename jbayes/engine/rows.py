@@ -1,0 +1,57 @@
+"""Host data as rows that can be read a chunk at a time, whatever their layout."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+
+class Columns:
+    """A matrix held as separate columns, as frames hold it."""
+
+    def __init__(self, columns: Sequence[np.ndarray]) -> None:
+        self.columns = columns
+        self.shape = (len(columns[0]), len(columns))
+        self.dtype = np.result_type(*{column.dtype for column in columns})
+
+    def __getitem__(self, rows: slice | np.ndarray) -> np.ndarray:
+        return np.stack([column[rows] for column in self.columns]).T
+
+
+class Scattered:
+    """An array whose leading axes cannot be merged into one without copying it all."""
+
+    def __init__(self, array: np.ndarray, batch_ndim: int) -> None:
+        self._array = array
+        self._batch = array.shape[:batch_ndim]
+        self.shape = (math.prod(self._batch), *array.shape[batch_ndim:])
+        self.dtype = array.dtype
+
+    def __getitem__(self, rows: slice | np.ndarray) -> np.ndarray:
+        flat = np.arange(*rows.indices(self.shape[0])) if isinstance(rows, slice) else rows
+        return self._array[np.unravel_index(flat, self._batch)]
+
+
+Rows = np.ndarray | Columns | Scattered
+
+
+def as_rows(array: np.ndarray, batch_ndim: int) -> Rows:
+    """`array` with its first `batch_ndim` axes seen as one."""
+    try:
+        return array.reshape((math.prod(array.shape[:batch_ndim]), *array.shape[batch_ndim:]), copy=False)
+    except ValueError:
+        return Scattered(array, batch_ndim)
+
+
+def is_column_major(rows: Rows) -> bool:
+    if isinstance(rows, np.ndarray):
+        return rows.ndim == 2 and rows.shape[0] > 1 and 0 < abs(rows.strides[0]) < abs(rows.strides[1])
+    return isinstance(rows, Columns)
+
+
+def copy_rows(rows: Rows, span: slice, out: np.ndarray) -> None:
+    if isinstance(rows, Columns):
+        for column, target in zip(rows.columns, out.T, strict=True):
+            target[...] = column[span]
+    else:
+        out[...] = rows[span]

@@ -1,0 +1,36 @@
+"""Runs a row-wise function over JAX arrays a tile at a time, inside the caller's trace."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jbayes.engine import plan
+
+_MIN_TILES = 4
+
+
+def may_be_sharded(array: jax.Array) -> bool:
+    """Whether `array` may span devices. A loop over its rows would then gather them onto one."""
+    if isinstance(array, jax.core.Tracer):
+        return jax.device_count() > 1
+    return len(array.sharding.device_set) > 1
+
+
+def map_tiles(function: Callable[[Any], Any], rows: Any, width: int) -> Any:
+    """`function(rows)` for a pytree of arrays with rows first, keeping the intermediates of one tile only."""
+    leaves = jax.tree.leaves(rows)
+    count = len(leaves[0])
+    most = plan.tile_rows(width, jnp.result_type(*leaves))
+    if count < _MIN_TILES * most:
+        return function(rows)
+    # A tile size that divides the rows saves copying the input and the output.
+    tile = next((size for size in range(most, most // 2, -1) if count % size == 0), most)
+    whole = count - count % tile
+    tiles = jax.tree.map(lambda leaf: leaf[:whole].reshape(-1, tile, *leaf.shape[1:]), rows)
+    head = jax.tree.map(lambda leaf: leaf.reshape(whole, *leaf.shape[2:]), jax.lax.map(function, tiles))
+    if whole == count:
+        return head
+    tail = function(jax.tree.map(lambda leaf: leaf[whole:], rows))
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts), head, tail)

@@ -1,0 +1,80 @@
+"""Names of classes, actions and features, and finding one among them."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+Label = str | int | float | bool
+
+
+def as_labels(values: Iterable[Any], name: str, count: int | None = None) -> tuple[Label, ...]:
+    """Distinct labels as plain Python values."""
+    if isinstance(values, str | set | frozenset) or not isinstance(values, Iterable):
+        raise ValueError(f"{name} must be a list, not {values!r}")
+    labels = tuple(value.item() if hasattr(value, "item") else value for value in values)
+    for label in labels:
+        if not isinstance(label, Label) or label != label:
+            raise ValueError(f"{name} must be text, numbers or booleans, but one is {label!r}")
+    if count is not None and len(labels) != count:
+        raise ValueError(f"{name} has {len(labels)} names ({listing(labels)}) where {count} are needed")
+    # Labels also name output columns, so 1 and "1" clash as 1 and True do.
+    for keys in (labels, map(str, labels)):
+        for label, times in Counter(keys).items():
+            if times > 1:
+                raise ValueError(f"{name} has {label!r} {times} times: each must be different")
+    return labels
+
+
+def as_names(values: Iterable[Any], name: str, count: int | None = None) -> tuple[str, ...]:
+    return tuple(map(str, as_labels(values, name, count)))
+
+
+def find_labels(wanted: Iterable[Any], labels: Sequence[Label]) -> list[int | None]:
+    """The position of each wanted value among `labels`.
+
+    Text also finds the number or boolean that it spells, and the reverse: text files and TOML keys have no
+    other way to name one.
+    """
+    exact: dict[Any, int] = {label: index for index, label in enumerate(labels)}
+    spelled = {str(label): index for index, label in enumerate(labels)}
+    typed = {label: index for label, index in exact.items() if not isinstance(label, str)}
+
+    def find(value: Any) -> int | None:
+        if value in exact:
+            return exact[value]
+        if str(value) in spelled or not isinstance(value, str):
+            return spelled.get(str(value))
+        return typed.get(_spelled_value(value))
+
+    return [find(value) for value in wanted]
+
+
+def _spelled_value(text: str) -> Any:
+    for parse in (int, float):
+        try:
+            return parse(text)
+        except ValueError:
+            continue
+    return {"true": True, "false": False}.get(text.lower())
+
+
+def feature_indices(wanted: Iterable[Any], names: Sequence[str] | None, count: int) -> list[int]:
+    """The indices of features given by name or by index, negative ones counting from the end."""
+    if isinstance(wanted, str) or not isinstance(wanted, Iterable):
+        raise ValueError(f"features must be a list of names or indices, not {wanted!r}")
+    indices = []
+    for feature in (value.item() if hasattr(value, "item") else value for value in wanted):
+        if isinstance(feature, str) and feature in (names or ()):
+            indices.append((names or ()).index(feature))
+        elif type(feature) is int and -count <= feature < count:
+            indices.append(feature % count)
+        else:
+            named = f", or {listing(names)}" if names else ""
+            raise ValueError(f"there is no feature {feature!r}: the features are 0 to {count - 1}{named}")
+    return indices
+
+
+def listing(values: Sequence[Any], most: int = 12) -> str:
+    """A few values for a message."""
+    shown = ", ".join(repr(value) for value in values[:most])
+    return shown if len(values) <= most else f"{shown} and {len(values) - most} more"
