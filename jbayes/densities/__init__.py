@@ -1,0 +1,1 @@
+"""Class-conditional densities, one family to a file."""

@@ -1,0 +1,177 @@
+"""Normal classes with full covariances."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jbayes.arrays import AnyArray, cast, lift, matmul, parameter, require, traced_dtype
+from jbayes.densities import normal_kernels
+from jbayes.densities.base import Kernel, check_not_stacked, log_prob_by_kernel
+from jbayes.engine.tiles import map_tiles
+from jbayes.pytree import Pytree, is_traced
+
+# Wide enough for a covariance that was computed in float32.
+_SYMMETRY_TOLERANCE = 1e-5
+# A feature that the others explain this well is their combination, up to rounding.
+_LEAST_UNEXPLAINED_SHARE = 1e-14
+# The linear form's terms grow as the squared distance between the means, and cancel between two classes
+# that lie together far from a third. Past this rounding error the distances are computed instead.
+_MOST_LINEAR_ROUNDING = {4: 1e-2, 8: 1e-11}
+
+
+class Discriminants(NamedTuple):
+    """Terms of g_j(x) = x' quadratic[j] x + linear[j]' x + constant[j] = log p(x|j) + log P(j)."""
+
+    quadratic: Float[AnyArray, "C d d"]
+    linear: Float[AnyArray, "C d"]
+    constant: Float[AnyArray, " C"]
+
+
+class Gaussian(Pytree):
+    """Normal densities with `means` (C, d) and `cov`, either (d, d) and shared, or (C, d, d).
+
+    >>> Gaussian(means=[[4.0], [7.0]], cov=[[1.0]])
+    Gaussian(2 classes, 1 feature, shared covariance)
+    """
+
+    leaf_names = ("means", "cov")
+    static_names = ("shared",)
+    means: AnyArray
+    cov: AnyArray
+    shared: bool
+
+    def __init__(self, means: Any, cov: Any) -> None:
+        means, cov = class_means(means), parameter(cov, "cov")
+        n_classes, d = means.shape
+        if cov.shape not in ((d, d), (n_classes, d, d)):
+            raise ValueError(
+                f"cov has shape {cov.shape}, but means of shape {means.shape} need {(d, d)} for a shared "
+                f"covariance or {(n_classes, d, d)} for one per class"
+            )
+        self._set(means=means, cov=cov if is_traced(cov) else _symmetric(cov), shared=cov.ndim == 2)
+        if not is_traced(cov):
+            factors = _checked_factors(self.cov)
+            self.derived("factors", lambda: factors)
+
+    @property
+    def n_classes(self) -> int:
+        return self.means.shape[-2]
+
+    @property
+    def n_features(self) -> int:
+        return self.means.shape[-1]
+
+    def factors(self) -> tuple[AnyArray, AnyArray]:
+        """The Cholesky factor L of `cov`, and the whitening matrix, its inverse. Both are lower triangular."""
+        check_not_stacked(self.means, 2, "means")
+        check_not_stacked(self.cov, 2 if self.shared else 3, "cov")
+        return self.derived("factors", lambda: cholesky_and_inverse(lift(self.cov)[1]))
+
+    def _log_normalisers(self) -> AnyArray:
+        xp, _, whitening = lift(self.means, self.factors()[1])
+        log_volume = xp.log(xp.diagonal(whitening, axis1=-2, axis2=-1)).sum(-1)
+        return xp.broadcast_to(log_volume - self.n_features * math.log(2 * math.pi) / 2, (self.n_classes,))
+
+    def log_prob(self, x: Float[AnyArray, "... d"]) -> Float[Array, "... C"]:
+        return log_prob_by_kernel(self, x)
+
+    def kernel(self, dtype: np.dtype, relative: bool) -> Kernel:
+        return self.derived((dtype, relative), lambda: cast(self._derive_kernel(dtype, relative), dtype))
+
+    def _derive_kernel(self, dtype: np.dtype, relative: bool) -> Kernel:
+        _, means, cov, whitening = lift(self.means, self.cov, self.factors()[1])
+        if self.shared and relative:
+            linear = normal_kernels.Linear(means, whitening, dtype)
+            if self.traced or linear.floor * np.finfo(dtype).eps < _MOST_LINEAR_ROUNDING[dtype.itemsize]:
+                return linear
+        constants = self._log_normalisers()
+        kind = normal_kernels.Shared if self.shared else normal_kernels.Quadratic
+        return kind(means, cov, whitening, constants - constants.max() if relative else constants, dtype)
+
+    def sample(self, key: Array, y: Int[Array, " n"]) -> Float[Array, "n d"]:
+        noise = jax.random.normal(key, (len(y), self.n_features), traced_dtype(self.means))
+        means, roots = jnp.asarray(self.means), jnp.asarray(self.factors()[0], noise.dtype)
+        if self.shared:
+            return means[y] + matmul(noise, roots.T)
+
+        def colour(tile: tuple[Array, Array]) -> Array:
+            noise, y = tile
+            return means[y] + (roots[y] * noise[:, None, :]).sum(-1)
+
+        return map_tiles(colour, (noise, y), self.n_features**2)
+
+    def marginal(self, indices: Int[AnyArray, " k"]) -> "Gaussian":
+        xp = jnp if is_traced(self, indices) else np
+        return Gaussian(xp.asarray(self.means)[:, indices], xp.asarray(self.cov)[..., indices[:, None], indices])
+
+    def discriminants(self) -> Discriminants:
+        """The terms of log p(x|j)."""
+        xp, means, whitening = lift(self.means, self.factors()[1])
+        whitening = xp.broadcast_to(whitening, (*means.shape, self.n_features))
+        white_means = matmul(whitening, means[..., None])
+        return Discriminants(
+            quadratic=-0.5 * matmul(whitening.mT, whitening),
+            linear=matmul(whitening.mT, white_means)[..., 0],
+            constant=self._log_normalisers() - 0.5 * (white_means**2).sum((1, 2)),
+        )
+
+    def __repr__(self) -> str:
+        return describe(self, "shared covariance" if self.shared else "a covariance per class")
+
+
+def describe(density: Any, *details: str) -> str:
+    """A density's short repr. Its leaves may be anything, as they are in a tree of axes or of shapes."""
+    shape = getattr(jax.tree.leaves(density, is_leaf=lambda leaf: leaf is None)[0], "shape", ())
+    if len(shape) >= 2:
+        classes, features = density.n_classes, density.n_features
+        sizes = f"{classes} class{'es' * (classes != 1)}, {features} feature{'s' * (features != 1)}"
+        details = (sizes, *details)
+    return f"{type(density).__name__}({', '.join(details)})"
+
+
+def class_means(means: Any) -> AnyArray:
+    means = parameter(means, "means")
+    if means.ndim != 2 or not means.size:
+        raise ValueError(
+            f"means has shape {means.shape}, but must be (classes, features): "
+            "two classes with one feature are [[4.0], [7.0]]"
+        )
+    return means
+
+
+def cholesky_and_inverse(cov: AnyArray) -> tuple[AnyArray, AnyArray]:
+    xp, cov = lift(cov)
+    root = xp.linalg.cholesky(cov)
+    # Inverting the upper triangle needs no pivoting, so the zeros stay exact and units do not matter.
+    return root, xp.linalg.inv(root.mT).mT
+
+
+def _symmetric(cov: np.ndarray) -> np.ndarray:
+    diagonal = np.eye(cov.shape[-1], dtype=bool)
+    require((cov > 0) | ~diagonal, cov, "cov", "a variance must be positive")
+    deviations = np.sqrt(np.diagonal(cov, axis1=-2, axis2=-1))
+    scale = deviations[..., None] * deviations[..., None, :]
+    close = abs(cov - cov.mT) <= _SYMMETRY_TOLERANCE * scale
+    require(close, cov, "cov", "it differs from its mirror entry, and a covariance must be symmetric")
+    return cov if np.array_equal(cov, cov.mT) else parameter(cov / 2 + cov.mT / 2, "cov")
+
+
+def _checked_factors(cov: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The factors of `cov`, if it is positive definite. The test does not depend on the features' units."""
+    deviations = np.sqrt(np.diagonal(cov, axis1=-2, axis2=-1))
+    try:
+        root, whitening = cholesky_and_inverse(cov)
+        if ((whitening * deviations[..., None, :]) ** 2).sum(-2).max() * _LEAST_UNEXPLAINED_SHARE < 1:
+            return root, whitening
+    except np.linalg.LinAlgError:
+        pass
+    least = np.linalg.eigvalsh(cov / deviations[..., None] / deviations[..., None, :])[..., 0]
+    which = f"[{least.argmin()}]" if least.ndim else ""
+    raise ValueError(
+        f"cov{which} is not positive definite: the least eigenvalue of its correlations is {least.min():.3g}. "
+        "Correct it, or drop a feature that repeats or sums others"
+    )

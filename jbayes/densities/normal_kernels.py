@@ -1,0 +1,194 @@
+"""Tile kernels for normal log-densities.
+
+Each subtracts a centre from the rows first. The centre is exact in the working precision and everything
+else is derived relative to it, so a column's offset costs no digits.
+"""
+
+import itertools
+import math
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+from jbayes.arrays import AnyArray, matmul, namespace
+from jbayes.densities.base import CheckedKernel
+
+# Past this many features one row fills the vector units, and transposing a tile no longer pays.
+_MOST_TRANSPOSED_FEATURES = 32
+# So few weights are applied in registers faster than a matrix product can start.
+_MOST_FUSED_WEIGHTS = 16
+# A whitening matrix is cut into bands of at least this many rows, to skip its zero half.
+_BAND_ROWS = 32
+_MOST_BANDS = 8
+
+
+def centred(means: AnyArray, dtype: np.dtype) -> tuple[AnyArray, AnyArray]:
+    """A point amid the classes that `dtype` holds exactly, and the means as seen from it."""
+    xp = namespace(means)
+    largest = min(float(np.finfo(dtype).max), float(np.finfo(means.dtype).max))
+    centre = xp.clip(means[0] + (means - means[0]).mean(0), -largest, largest).astype(dtype)
+    centre = centre if xp is np else lax.stop_gradient(centre)
+    return centre, means - centre
+
+
+def _growth(n_features: int) -> float:
+    """How rounding errors add up along a sum over the features."""
+    return math.sqrt(n_features + 6) / 4
+
+
+def _underflow(dtype: np.dtype) -> float:
+    """The size below which flushing to zero loses more than rounding does."""
+    return float(np.finfo(dtype).tiny / np.finfo(dtype).eps)
+
+
+def _transposed(x: Float[Array, "T d"]) -> Float[Array, "d T"]:
+    # Without the barrier XLA folds the transpose into the product that follows, which is slower.
+    return lax.optimization_barrier(x.T)
+
+
+class Linear(CheckedKernel):
+    """A shared covariance, without the quadratic term that the classes share."""
+
+    leaf_names = ("centre", "weights", "constants", "sensitivity", "floor")
+    centre: AnyArray
+    weights: AnyArray
+    constants: AnyArray
+    sensitivity: AnyArray
+    floor: AnyArray
+
+    def __init__(self, means: AnyArray, whitening: AnyArray, dtype: np.dtype) -> None:
+        centre, offsets = centred(means, dtype)
+        white_means = matmul(offsets, whitening.T)
+        weights = matmul(white_means, whitening)
+        constants = -0.5 * (white_means**2).sum(1)
+        sensitivity = _growth(len(centre)) * (abs(weights).max(0) + _underflow(dtype))
+        floor = abs(constants).max() + _underflow(dtype) * sensitivity.sum()
+        self._set(centre=centre, weights=weights, constants=constants, sensitivity=sensitivity, floor=floor)
+
+    @property
+    def width(self) -> int:
+        return 2 * sum(self.weights.shape)
+
+    def __call__(self, x: Float[Array, "T d"]) -> Float[Array, "C T"]:
+        if self.weights.size <= _MOST_FUSED_WEIGHTS:
+            return ((x - self.centre) * self.weights[:, None]).sum(-1) + self.constants[:, None]
+        if x.shape[1] <= _MOST_TRANSPOSED_FEATURES:
+            return matmul(self.weights, _transposed(x - self.centre)) + self.constants[:, None]
+        return (matmul(x - self.centre, self.weights.T) + self.constants).T
+
+    def rounding(self, x: Float[Array, "T d"], scores: Float[Array, "C T"]) -> Float[Array, "1 T"]:
+        return (abs(x - self.centre) * self.sensitivity).sum(1)[None] + self.floor
+
+
+class Distance(CheckedKernel):
+    """A constant minus half the squared Mahalanobis distance, for each class."""
+
+    leaf_names = ("centre", "constants", "spread", "reach", "whitening", "shifts")
+    centre: AnyArray
+    constants: AnyArray
+    # The rounding error at squared distance q is about spread * q + reach * sqrt(q).
+    spread: AnyArray
+    reach: AnyArray
+    whitening: AnyArray
+    shifts: AnyArray
+
+    def squared_distances(self, x: Float[Array, "T d"]) -> Float[Array, "C T"]:
+        """For rows from which the centre has been subtracted."""
+        raise NotImplementedError
+
+    def __call__(self, x: Float[Array, "T d"]) -> Float[Array, "C T"]:
+        return self.constants[:, None] - 0.5 * self.squared_distances(x - self.centre)
+
+    def rounding(self, x: Float[Array, "T d"], scores: Float[Array, "C T"]) -> Float[Array, "C T"]:
+        squared = 2 * abs(self.constants[:, None] - scores)
+        error = self.spread[:, None] * squared + self.reach[:, None] * jnp.sqrt(squared + 1)
+        return _growth(len(self.centre)) * error + abs(scores)
+
+    def _set_full(
+        self, means: AnyArray, cov: AnyArray, whitening: AnyArray, constants: AnyArray, dtype: np.dtype
+    ) -> None:
+        """Set all but `whitening`, for full covariances."""
+        xp = namespace(means, cov)
+        centre, offsets = centred(means, dtype)
+        deviations = xp.sqrt(xp.diagonal(cov, axis1=-2, axis2=-1))
+        sizes = abs(whitening) + _underflow(dtype)
+        spread = xp.sqrt(((sizes * deviations[..., None, :]) ** 2).sum(-1).max(-1))
+        self._set(
+            centre=centre,
+            constants=constants,
+            spread=xp.broadcast_to(spread, constants.shape),
+            reach=matmul(sizes, abs(offsets)[..., None] + _underflow(dtype)).max((1, 2)),
+            shifts=matmul(whitening, offsets[..., None]),
+        )
+
+
+class Diagonal(Distance):
+    """Independent features. Differences are squared directly: expanding the square would cancel."""
+
+    def __init__(self, means: AnyArray, variances: AnyArray, constants: AnyArray, dtype: np.dtype) -> None:
+        centre, offsets = centred(means, dtype)
+        scales = variances**-0.5
+        self._set(
+            centre=centre,
+            constants=constants,
+            spread=1 + _underflow(dtype) / scales.min(1),
+            reach=((abs(offsets) + _underflow(dtype)) * scales).max(1),
+            whitening=scales[..., None],
+            shifts=offsets[..., None],
+        )
+
+    @property
+    def width(self) -> int:
+        return 2 * sum(self.shifts.shape[:2])
+
+    def squared_distances(self, x: Float[Array, "T d"]) -> Float[Array, "C T"]:
+        if x.shape[1] <= _MOST_TRANSPOSED_FEATURES:
+            return (((_transposed(x) - self.shifts) * self.whitening) ** 2).sum(1)
+        # The loop makes XLA lay the tile out by rows once, whatever the layout of the input.
+        return lax.map(lambda each: (((x - each[0].T) * each[1].T) ** 2).sum(1), (self.shifts, self.whitening))
+
+
+class Shared(Distance):
+    """One full covariance: whiten once, then measure the distance to each whitened mean."""
+
+    def __init__(
+        self, means: AnyArray, cov: AnyArray, whitening: AnyArray, constants: AnyArray, dtype: np.dtype
+    ) -> None:
+        self._set_full(means, cov, whitening, constants, dtype)
+        self._set(whitening=whitening)
+
+    @property
+    def width(self) -> int:
+        return 3 * sum(self.shifts.shape[:2])
+
+    def squared_distances(self, x: Float[Array, "T d"]) -> Float[Array, "C T"]:
+        return ((matmul(self.whitening, _transposed(x)) - self.shifts) ** 2).sum(1)
+
+
+class Quadratic(Distance):
+    """A full covariance for each class. One product whitens a band of features for all classes."""
+
+    def __init__(
+        self, means: AnyArray, cov: AnyArray, whitening: AnyArray, constants: AnyArray, dtype: np.dtype
+    ) -> None:
+        self._set_full(means, cov, whitening, constants, dtype)
+        d = means.shape[1]
+        count = min(max(d // _BAND_ROWS, 1), _MOST_BANDS)
+        edges = itertools.pairwise(d * band // count for band in range(count + 1))
+        self._set(whitening=tuple(whitening[:, start:stop, :stop].reshape(-1, stop) for start, stop in edges))
+
+    @property
+    def width(self) -> int:
+        return len(self.whitening[0]) + 2 * sum(self.shifts.shape[:2])
+
+    def squared_distances(self, x: Float[Array, "T d"]) -> Float[Array, "C T"]:
+        columns = _transposed(x)
+        n_classes, total, start = len(self.shifts), jnp.zeros((), x.dtype), 0
+        for band in self.whitening:
+            stop = band.shape[1]
+            white = matmul(band, columns[:stop]).reshape(n_classes, stop - start, columns.shape[1])
+            total += ((white - self.shifts[:, start:stop]) ** 2).sum(1)
+            start = stop
+        return total
