@@ -1,0 +1,3 @@
+from jbayes.cli import main
+
+main()

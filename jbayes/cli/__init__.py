@@ -1,0 +1,26 @@
+"""The `jbayes` command. Commands import the library only when they run, so that --help is instant."""
+
+import sys
+
+import typer
+
+from jbayes.cli import evaluate, fit, sample, score, show
+from jbayes.cli.terminal import printable
+
+app = typer.Typer(
+    help="Bayes decisions at scale. MODEL is a saved model or a TOML file.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (fit.fit, score.score, evaluate.evaluate, sample.sample, show.show):
+    app.command()(command)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="jbayes")
+    except (ValueError, OSError) as error:
+        print(f"jbayes: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2)

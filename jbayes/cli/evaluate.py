@@ -1,0 +1,62 @@
+from typing import Annotated
+
+from typer import Option
+
+from jbayes.cli.options import (
+    AsJson,
+    DataPaths,
+    LabelColumn,
+    ModelPath,
+    Policy,
+    Reading,
+    WeightColumn,
+    with_option_groups,
+)
+from jbayes.cli.terminal import note, number, print_json, print_table, say
+
+
+@with_option_groups
+def evaluate(
+    model_path: ModelPath,
+    data: DataPaths,
+    label: LabelColumn,
+    policy: Policy,
+    reading: Reading,
+    weights: WeightColumn = None,
+    reweight: Annotated[bool, Option("--reweight", help="Reweight the sample's classes to the priors.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Measure error, risk and confusion on labelled rows.
+
+    Example: jbayes evaluate model.jbayes test.csv --label species
+    """
+    from jbayes.io.jobs import file_tally
+    from jbayes.performance.measured import summarise
+
+    model = policy.load(model_path)
+    with reading.inputs(data, weights) as inputs:
+        report = summarise(model, file_tally(model, inputs, label), model.priors if reweight else None)
+    if report.n_invalid or report.n_unlabelled:
+        note(
+            f"left out {number(report.n_invalid)} row(s) with no posterior "
+            f"and {number(report.n_unlabelled)} with no label"
+        )
+    if as_json:
+        print_json({"classes": model.classes, "actions": model.actions, **vars(report)})
+        return
+    say(
+        f"{number(report.n)} rows"
+        if report.error is None
+        else f"{number(report.n_errors)} errors in {number(report.n)} rows"
+    )
+    estimates = [
+        (name, *value) for name, value in (("error", report.error), ("risk", report.risk)) if value is not None
+    ]
+    print_table("Estimates, with 95% intervals", ["", "value", "stderr", "low", "high"], estimates)
+    rows = zip(model.actions, report.counts, report.action_rates.value, strict=True)
+    header = ["", *model.classes, "rate"]
+    print_table(
+        "Rows by action (down) and true class (across)",
+        header,
+        ((a, *counts, f"{rate:.2%}") for a, counts, rate in rows),
+    )

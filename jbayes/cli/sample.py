@@ -1,0 +1,34 @@
+from typing import Annotated
+
+from typer import Option
+
+from jbayes.cli.options import ModelPath, Output, with_option_groups
+from jbayes.cli.terminal import say
+
+
+@with_option_groups
+def sample(
+    model_path: ModelPath,
+    n: Annotated[float, Option("-n", metavar="N", help="How many rows; 1e6 is a million.")],
+    out: Output,
+    seed: Annotated[int | None, Option(min=0, max=2**63 - 1, help="[default: random, and printed]")] = None,
+    label: Annotated[str, Option(help="The name of the class column.")] = "label",
+    float32: Annotated[bool, Option("--float32", help="Round the features to float32.")] = False,
+) -> None:
+    """Draw labelled rows from a model, as .parquet, .arrow, .csv or .tsv.
+
+    Example: jbayes sample configs/fish.toml -n 1e6 --seed 1 -o fish.parquet
+    """
+    import secrets
+
+    import numpy as np
+
+    from jbayes.io.jobs import sample_file
+    from jbayes.io.models import load
+
+    if not (n >= 0 and n.is_integer()):
+        raise ValueError(f"-n is {n:g}, but must be a whole number of rows")
+    output = out.checked([model_path])
+    seed = secrets.randbits(32) if seed is None else seed
+    sample_file(load(model_path), int(n), seed, output, label, np.dtype(np.float32 if float32 else np.float64))
+    say(f"Wrote {int(n):,} rows to {output}, with seed {seed}")

@@ -1,0 +1,75 @@
+"""TOML files: models and policies."""
+
+import tomllib
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from jbayes.classifier import Classifier
+from jbayes.io.families import build_density
+
+
+class Config(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+
+class Policy(Config):
+    """The shapes of `priors` and `loss` are the classifier's to check."""
+
+    priors: Any = None
+    loss: Any = None
+    reject_cost: float | None = None
+    actions: list[Any] | None = None
+
+    def options(self) -> dict[str, Any]:
+        """The keys that the file sets, as arguments for `Classifier` or `replace`."""
+        return {name: getattr(self, name) for name in self.model_fields_set & set(Policy.model_fields)}
+
+
+class DensityConfig(Config):
+    model_config = ConfigDict(extra="allow")
+    family: str
+
+
+class ModelConfig(Policy):
+    density: DensityConfig
+    classes: list[Any] | None = None
+    features: list[str] | None = None
+
+    def build(self) -> Classifier:
+        density = build_density(self.density.family, self.density.model_extra or {})
+        return Classifier(density, classes=self.classes, features=self.features, **self.options())
+
+
+Schema = TypeVar("Schema", bound=Config)
+
+
+def read_config(path: Path, schema: type[Schema]) -> Schema:
+    """A TOML file, checked. A mistake is reported with its key."""
+    try:
+        return schema.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+    except UnicodeDecodeError as error:
+        raise ValueError(f"a TOML file must be saved as UTF-8 ({error})") from None
+    except ValidationError as error:
+        raise ValueError("; ".join(map(_explain, error.errors()))) from None
+
+
+def _explain(problem: Any) -> str:
+    key = ".".join(map(str, problem["loc"]))
+    if problem["type"] == "missing":
+        return f"the key {key} is missing"
+    if problem["type"] == "extra_forbidden":
+        return f"the key {key} is unknown"
+    return f"{key} is {problem['input']!r}: {problem['msg']}"
+
+
+def read_model(path: Path) -> Classifier:
+    return read_config(path, ModelConfig).build()
+
+
+def read_policy(path: Path) -> dict[str, Any]:
+    try:
+        return read_config(path, Policy).options()
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None

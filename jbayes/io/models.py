@@ -1,0 +1,101 @@
+"""Model files: safetensors, with versioned JSON metadata and a checksum."""
+
+import hashlib
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from jbayes.classifier import Classifier
+from jbayes.io.atomic import replacing
+from jbayes.io.families import build_density, family_name
+
+FORMAT_VERSION = 1
+_DENSITY = "density."
+
+
+def save(model: Classifier, path: str | os.PathLike[str]) -> None:
+    """Write a model. The file appears whole or not at all."""
+    if not isinstance(model, Classifier):
+        raise ValueError(f"save takes a Classifier and then a path, not a {type(model).__name__}")
+    path = Path(path)
+    if _is_toml(path):
+        raise ValueError(f"cannot save as {path}: a .toml model is written by hand, so use a name such as model.jbayes")
+    description = {"version": FORMAT_VERSION, "family": family_name(model.density)}
+    description |= {"classes": model.classes, "actions": model.loss_actions, "features": model.features}
+    leaves = {_DENSITY + name: getattr(model.density, name) for name in model.density.leaf_names}
+    leaves |= {"priors": model.priors, "loss": model.loss, "reject_cost": model.reject_cost}
+    # safetensors scrambles an array that is not C-contiguous.
+    arrays = {name: np.array(leaf, "<f8", order="C") for name, leaf in leaves.items() if leaf is not None}
+    text = json.dumps(description)
+    # A model that an optimiser has made invalid must fail now, and not when it is loaded.
+    _build(json.loads(text), arrays)
+    with replacing(path) as temporary:
+        temporary.write_bytes(safetensors.numpy.save(arrays, {"jbayes": text, "sha256": _checksum(text, arrays)}))
+
+
+def load(path: str | os.PathLike[str]) -> Classifier:
+    """Read a model that `save` wrote, or a TOML model."""
+    path = Path(path)
+    if not path.is_file():
+        raise MissingFileError(f"there is no model file {path}")
+    try:
+        if _is_toml(path):
+            # Configs need pydantic, which is slow to import.
+            from jbayes.io.configs import read_model
+
+            return read_model(path)
+        return _read(path)
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+class MissingFileError(FileNotFoundError, ValueError):
+    """Both what Python raises for a missing file and what jbayes raises for bad input."""
+
+
+def _is_toml(path: Path) -> bool:
+    return path.suffix.lower() == ".toml"
+
+
+def _read(path: Path) -> Classifier:
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            metadata = file.metadata() or {}
+            if "jbayes" not in metadata:
+                raise ValueError("this safetensors file is not a jbayes model, or is damaged")
+            description = json.loads(metadata["jbayes"])
+            if description["version"] > FORMAT_VERSION:
+                raise ValueError(
+                    f"the file has format version {description['version']}, newer than the {FORMAT_VERSION} that "
+                    "this jbayes reads: upgrade jbayes"
+                )
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        if metadata.get("sha256") != _checksum(metadata["jbayes"], arrays):
+            raise ValueError("the file is damaged (its checksum does not match): copy or fit it again")
+        return _build(description, arrays)
+    except (safetensors.SafetensorError, json.JSONDecodeError, KeyError, TypeError) as error:
+        raise ValueError(f"the file is damaged, or is not a jbayes model ({error})") from None
+
+
+def _build(description: dict[str, Any], arrays: dict[str, np.ndarray]) -> Classifier:
+    parameters = {name.removeprefix(_DENSITY): array for name, array in arrays.items() if name.startswith(_DENSITY)}
+    return Classifier(
+        build_density(description["family"], parameters),
+        priors=arrays["priors"],
+        loss=arrays["loss"],
+        reject_cost=arrays.get("reject_cost"),
+        **{name: description[name] for name in ("classes", "actions", "features")},
+    )
+
+
+def _checksum(text: str, arrays: dict[str, np.ndarray]) -> str:
+    digest = hashlib.sha256(text.encode())
+    for name, array in sorted(arrays.items()):
+        digest.update(json.dumps([name, array.dtype.str, array.shape]).encode())
+        digest.update(array.tobytes())
+    return digest.hexdigest()

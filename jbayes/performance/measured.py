@@ -1,0 +1,121 @@
+"""Error and risk measured on labelled rows."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jbayes import policy
+from jbayes.classifier import Classifier
+from jbayes.decisions import INVALID
+from jbayes.dispatch import on_host
+from jbayes.labels import listing
+from jbayes.performance.report import Estimate, proportion
+from jbayes.scoring import model_rows
+from jbayes.tables import UNLABELLED, encode_labels, open_data, per_row, row_weights
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """How a model did on labelled rows.
+
+    Attributes:
+        error: the probability of naming a wrong class. A rejection is not an error. None if no action is a class.
+        risk: the mean loss.
+        action_rates: (A,), P(action).
+        confusion: (A, C), P(action | class); NaN for a class with no rows.
+        counts: (A, C), the rows (or their weight) of each action and class.
+        n, n_errors: the rows in `counts`, and those of them that name a wrong class.
+        n_invalid, n_unlabelled: the rows left out for having no posterior, or no label.
+    """
+
+    error: Estimate | None
+    risk: Estimate
+    action_rates: Estimate
+    confusion: Estimate
+    counts: np.ndarray
+    n: float
+    n_errors: float
+    n_invalid: float
+    n_unlabelled: float
+
+
+def evaluate(model: Classifier, data: Any, y: Any, *, weights: Any = None, priors: Any = None) -> Evaluation:
+    """Measure error, risk and confusion on an array or frame.
+
+    `y` and `weights` (frequencies) hold a value for each row, or name columns. `priors` reweights a sample
+    whose class mix is not the population's.
+    """
+    return summarise(model, tally(model, data, y, weights), priors)
+
+
+def tally(model: Classifier, data: Any, y: Any, weights: Any = None) -> np.ndarray:
+    """Rows by action and class; a last row for invalid rows, a last column for unlabelled ones. Tallies add."""
+    data = open_data(data)
+    rows = model_rows(model, data, (y, weights))
+    count = rows.shape[0]
+    codes, _ = encode_labels(per_row(data, y, "y", count), model.classes)
+    decisions = on_host(model, frozenset(["decision"]), {"x": rows})["decision"]
+    shape = (len(model.actions) + 1, model.n_classes + 1)
+    cells = np.ravel_multi_index((decisions, codes), shape, mode="wrap")
+    return np.bincount(cells, row_weights(data, weights, count), shape[0] * shape[1]).reshape(shape)
+
+
+def summarise(model: Classifier, tallied: np.ndarray, priors: Any = None) -> Evaluation:
+    counts = tallied[:INVALID, :UNLABELLED]
+    n_invalid, n_unlabelled = tallied[INVALID, :UNLABELLED].sum(), tallied[:, UNLABELLED].sum()
+    if not counts.sum():
+        raise ValueError(f"there are no rows to evaluate: {n_invalid:g} are invalid and {n_unlabelled:g} have no label")
+    totals = counts.sum(0)
+    if priors is not None:
+        priors = policy.read_priors(priors, model.classes)
+        if absent := [label for label, p, total in zip(model.classes, priors, totals, strict=True) if p and not total]:
+            raise ValueError(f"class {listing(absent)} has no rows, so the sample cannot be reweighted to its prior")
+    named = np.array([-1 if index is None else index for index in model.action_classes])[:, None]
+    wrong = (named >= 0) & (named != np.arange(model.n_classes))
+    rates = [_mean(np.arange(len(counts))[:, None] == action, counts, priors) for action in range(len(counts))]
+    with np.errstate(invalid="ignore"):
+        confusion = proportion(counts / totals, totals)
+    return Evaluation(
+        error=_mean(wrong, counts, priors) if (named >= 0).any() else None,
+        risk=_mean(np.asarray(model.loss_matrix), counts, priors),
+        action_rates=Estimate(*map(np.array, zip(*rates, strict=True))),
+        confusion=confusion,
+        counts=counts,
+        n=counts.sum().item(),
+        n_errors=counts[wrong].sum().item(),
+        n_invalid=n_invalid.item(),
+        n_unlabelled=n_unlabelled.item(),
+    )
+
+
+def _mean(values: np.ndarray, counts: np.ndarray, priors: np.ndarray | None) -> Estimate:
+    """The mean of a quantity that has one value for each action and class.
+
+    Its interval is that of a proportion stretched over the quantity's range. That is exact for a quantity
+    with two values, errs wide for others, and never has zero width for an event that was not seen.
+    """
+    values = np.broadcast_to(values, counts.shape).astype(np.float64)
+    totals = counts.sum(0)
+    mix = totals / totals.sum() if priors is None else priors
+    values, counts, totals, mix = values[:, mix > 0], counts[:, mix > 0], totals[mix > 0], mix[mix > 0]
+    shares = counts / totals
+    if np.isinf(values[counts > 0]).any():
+        return Estimate(np.inf, np.nan, np.inf, np.inf)
+    finite = np.isfinite(values)
+    least, most = values[finite].min(), values[finite].max()
+    values = np.where(finite, values, least)
+    class_means = (values * shares).sum(0)
+    mean = class_means @ mix
+    # Reweighting fixes the class mix, so only the spread within each class counts.
+    spread = ((values - (mean if priors is None else class_means)) ** 2 * shares).sum(0)
+    variance = (mix**2 / totals) @ spread
+    if least == most:
+        return Estimate(mean, 0.0, mean, mean)
+    share = (mean - least) / (most - least)
+    # Reweighted, the sample is worth the fewer of Kish's effective rows and those that its variance implies.
+    worth = 1 / (mix**2 / totals).sum()
+    if priors is not None and variance > 0:
+        worth = min(worth, share * (1 - share) * (most - least) ** 2 / variance)
+    scaled = proportion(share, worth)
+    return Estimate(mean, np.sqrt(variance), *(least + (most - least) * end for end in (scaled.low, scaled.high)))
