@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := .venv/bin
+DEMO := build/demo
+
+.PHONY: demo test lint bench
+
+demo: .venv/installed
+	@mkdir -p $(DEMO)
+	$(BIN)/jbayes show configs/fish.toml
+	$(BIN)/jbayes sample configs/fish.toml -n 1e7 --seed 1 --float32 -o $(DEMO)/fish.parquet --overwrite
+	$(BIN)/jbayes score configs/fish.toml $(DEMO)/fish.parquet -o $(DEMO)/scores.parquet --overwrite
+	$(BIN)/jbayes evaluate configs/fish.toml $(DEMO)/fish.parquet --label label
+
+test: .venv/installed-test
+	$(BIN)/python -m pytest -q -n auto
+
+lint: .venv/installed-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/installed-bench
+	$(BIN)/python -m bench
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -q -e .
+	@touch $@
+
+.venv/installed-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -q -e ".[$*]"
+	@touch $@

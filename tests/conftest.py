@@ -1,0 +1,60 @@
+import json
+import os
+from pathlib import Path
+from types import SimpleNamespace
+
+import jax
+import pytest
+
+import jbayes as jb
+from jbayes.cli import main
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.fixture
+def data():
+    """The folder of public data sets."""
+    if not os.environ.get("JBAYES_DATA"):
+        pytest.skip("set JBAYES_DATA to the folder of public data sets")
+    return Path(os.environ["JBAYES_DATA"])
+
+
+@pytest.fixture
+def fish():
+    return jb.load(ROOT / "configs/fish.toml")
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture
+def compilations():
+    """A list that grows by one for each XLA compilation."""
+    seen = []
+
+    def listener(event, duration, **_):
+        if event.endswith("backend_compile_duration"):
+            seen.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listener)
+    yield seen
+    jax.monitoring.unregister_event_duration_listener(listener)
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """Runs the command line in an empty folder, and checks its exit status."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, status=0):
+        with pytest.raises(SystemExit) as stopped:
+            main(list(map(str, arguments)))
+        out, err = capsys.readouterr()
+        assert stopped.value.code == status, err
+        return SimpleNamespace(out=out, err=err, json=json.loads(out) if "--json" in arguments and out else None)
+
+    return run

@@ -1,0 +1,113 @@
+import csv
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jbayes as jb
+from tests.conftest import ROOT
+from tests.oracles import answers, draw, random_model
+
+FISH = ROOT / "configs/fish.toml"
+
+
+@pytest.mark.parametrize("suffix", [".parquet", ".csv", ".tsv", ".arrow"])
+def test_sample_fit_score_evaluate(cli, fish, suffix):
+    rows, scores = f"rows{suffix}", f"scores{suffix}"
+    read = {".parquet": pd.read_parquet, ".csv": pd.read_csv, ".tsv": pd.read_table, ".arrow": pd.read_feather}[suffix]
+    cli("sample", FISH, "-n", "2e4", "--seed", 1, "-o", rows)
+    cli("fit", rows, "--label", "label", "--density", "lda", "-o", "model")
+    assert_allclose(jb.load("model").density.means, fish.density.means, atol=0.05)
+    summary = cli("score", FISH, rows, "-o", scores, "--keep", "label", "--outputs", "action,risk", "--json").json
+    written, expected = read(scores), answers(fish, read(rows)[["lightness"]].to_numpy())
+    assert list(written) == ["label", "action", "risk_salmon", "risk_sea bass", "risk_reject"]
+    assert_allclose(written.iloc[:, 2:], expected["risk"], atol=1e-12)
+    assert summary["counts"] == np.bincount(expected["decide"]).tolist()
+    report = cli("evaluate", FISH, rows, "--label", "label", "--json").json
+    assert report["n_errors"] == ((written.action != written.label) & (written.action != "reject")).sum()
+
+
+def test_a_sample_has_no_repeated_block_and_follows_its_seed(cli):
+    for name in ("a.parquet", "b.parquet"):
+        cli("sample", FISH, "-n", 2_200_000, "--seed", 7, "-o", name)
+    rows = pd.read_parquet("a.parquet")
+    assert rows.lightness.nunique() == 2_200_000
+    assert rows.equals(pd.read_parquet("b.parquet"))
+
+
+def test_several_files_keep_their_order_and_ids(cli):
+    ids = 2**60 + np.arange(4)
+    pq.write_table(pa.table({"id": ids[:3], "lightness": [1.0, np.inf, 9.0]}), "a.parquet")
+    pq.write_table(pa.table({"lightness": [5.3], "id": ids[3:]}), "b.parquet")
+    done = cli("score", FISH, "a.parquet", "b.parquet", "-o", "out.parquet", "--keep", "id")
+    table = pq.read_table("out.parquet")
+    assert_array_equal(table["id"], ids)
+    assert table["action"].to_pylist() == ["salmon", None, "sea bass", "reject"]
+    assert "1 row(s) have no posterior" in done.err
+
+
+def test_files_without_names(cli):
+    x, y = draw(random_model("qda"), 300)
+    np.save("labelled.npy", np.column_stack([y, x]))
+    np.savetxt("bare.txt", x)
+    np.savetxt("short.txt", x[:, :3])
+    cli("fit", "labelled.npy", "--label", 0, "-o", "model")
+    for name in ("labelled.npy", "bare.txt"):
+        cli("score", "model", name, "-o", "out.parquet", "--overwrite")
+        assert_allclose(pd.read_parquet("out.parquet").iloc[:, 1:], jb.fit(x, y).posterior(x), atol=1e-12)
+    assert "4 feature(s)" in cli("score", "model", "short.txt", "-o", "no.csv", status=2).err
+
+
+def test_policies_apply_without_refitting(cli):
+    Path("policy.toml").write_text("priors = [0.5, 0.5]\n[loss]\ncan = [0, inf]\nbin = [1, 0]\n")
+    shown = cli("show", FISH, "--policy", "policy.toml", "--reject-cost", 0.7, "--json").json
+    assert (shown["actions"], shown["priors"]) == (["can", "bin", "reject"], [0.5, 0.5])
+    assert (shown["loss"], shown["reject_cost"]) == ([[0, "inf"], [1, 0]], 0.7)
+    assert "13.5" in cli("show", FISH).out
+
+
+def test_outputs_never_destroy_a_file(cli):
+    Path("a.csv").write_text("lightness\n3\n")
+    Path("old.csv").write_text("precious")
+    Path("link.csv").symlink_to("a.csv")
+    assert "--overwrite" in cli("score", FISH, "a.csv", "-o", "old.csv", status=2).err
+    assert "is an input" in cli("score", FISH, "a.csv", "-o", "link.csv", "--overwrite", status=2).err
+    assert "no such file" in cli("score", FISH, "a.csv", "b.csv", "-o", "old.csv", "--overwrite", status=2).err
+    assert (Path("old.csv").read_text(), Path("a.csv").read_text()) == ("precious", "lightness\n3\n")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [("a.csv", "width\n3\n", "missing column 'lightness'"), ("a.parquet", "PAR1 cut short", "Parquet")],
+)
+def test_bad_data(cli, name, content, message):
+    Path(name).write_text(content)
+    error = cli("score", FISH, name, "-o", "out.csv", status=2).err
+    assert error.startswith(f"jbayes: {name}: ")
+    assert message in error
+
+
+def test_text_stays_text(cli):
+    classes = ["=SUM(A1)", "[red]\x1b[2J", "-1.5", "+"]
+    jb.save(jb.Classifier(jb.Gaussian([[0], [20], [40], [60]], [[1]]), classes=classes, features=["@x"]), "model")
+    cli("sample", "model", "-n", 200, "--seed", 0, "-o", "rows.csv")
+    header, *rows = csv.reader(Path("rows.csv").read_text().splitlines())
+    assert header == ["'@x", "label"]
+    assert {row[1] for row in rows} == {"'=SUM(A1)", *classes[1:]}
+    report = cli("evaluate", "model", "rows.csv", "--label", "label").out
+    assert report.startswith("0 errors in 200 rows")
+    assert "[red]\\x1b[2J" in report
+    assert "\x1b" not in report + cli("show", "model").out
+
+
+def test_help_does_not_import_jax():
+    command = [sys.executable, "-X", "importtime", "-m", "jbayes", "score", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "Example: jbayes score" in done.stdout
+    assert not {"jax", "numpy"} & {line.split("|")[-1].strip() for line in done.stderr.splitlines()}

@@ -1,0 +1,99 @@
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from jbayes.engine.workers import map_units
+from tests.oracles import answers, draw, random_model
+
+MODEL = random_model("qda", 3, 5)
+X = draw(MODEL, 400_003)[0]
+EXPECTED = answers(MODEL, X)["posterior"]
+
+
+def unaligned(x):
+    return np.frombuffer(b"\0" + x.tobytes(), x.dtype, offset=1).reshape(x.shape)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(
+    "arrange",
+    [
+        np.asfortranarray,
+        unaligned,
+        lambda x: x.astype(x.dtype.newbyteorder()),
+        lambda x: np.repeat(x, 2, axis=1)[:, ::2],
+        lambda x: x[::-1].copy()[::-1],
+    ],
+)
+def test_any_layout(arrange, dtype):
+    assert_allclose(MODEL.posterior(arrange(X.astype(dtype))), EXPECTED, atol=1e-9 if dtype == np.float64 else 1e-4)
+
+
+def test_every_alignment_and_length_without_recompiling(compilations):
+    model = random_model("qda", 2, 7)
+    x = draw(model, 300_000)[0]
+    expected = model.log_evidence(x)
+    assert compilations
+    compilations.clear()
+    assert_allclose(expected, answers(model, x)["log_evidence"])
+    for start, stop in [(0, 0), (0, 1), (5, 133), (1, 9001), *((start, -start) for start in range(1, 9))]:
+        assert_array_equal(model.log_evidence(x[start:stop]), expected[start:stop])
+    random_model("qda", 2, 7, seed=5).log_evidence(x[:10])
+    assert not compilations
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int64, bool, np.float16, np.longdouble])
+def test_any_numeric_dtype(dtype):
+    x = abs(X[:100] * 2).astype(dtype)
+    result = MODEL.posterior(x)
+    assert result.dtype == (np.float32 if dtype == np.float16 else np.float64)
+    assert_allclose(result, answers(MODEL, x)["posterior"], atol=1e-4 if dtype == np.float16 else 1e-9)
+
+
+def test_leading_axes():
+    cube, expected = X[:24_000].reshape(40, 600, 5), EXPECTED[:24_000].reshape(40, 600, 3)
+    assert_allclose(MODEL.posterior(cube[:, 7:500]), expected[:, 7:500], atol=1e-9)
+    assert_allclose(MODEL.posterior(X[0].tolist()), EXPECTED[0], atol=1e-9)
+    assert MODEL.decide(X[0]).shape == ()
+    assert MODEL.posterior(np.zeros((2, 0, 5))).shape == (2, 0, 3)
+
+
+def test_a_masked_cell_is_not_a_measurement():
+    x = np.ma.array(X[:2], mask=[[0, 1, 0, 0, 0], [0] * 5])
+    assert_array_equal(MODEL.decide(x), [-1, EXPECTED[1].argmax()])
+
+
+def test_calls_from_several_threads():
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda start: MODEL.posterior(X[start::4]), range(4)))
+    for start, result in enumerate(results):
+        assert_allclose(result, EXPECTED[start::4], atol=1e-9)
+
+
+def test_units_keep_their_order_nest_and_stop_at_an_error():
+    assert list(map_units(lambda n: sum(map_units(abs, range(n))), range(50))) == [n * (n - 1) // 2 for n in range(50)]
+    started = []
+    with pytest.raises(ZeroDivisionError):
+        list(map_units(lambda n: started.append(n) or 1 / n, range(10**6)))
+    assert len(started) < 10**4
+
+
+def test_working_memory_is_bounded():
+    program = """
+import resource, numpy as np
+from tests.oracles import random_model
+model = random_model("qda", 10, 16)
+x = np.broadcast_to(np.float32(1), (8_000_000, 16))
+model.decide(x[:200_000])
+before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+output = model.decide(x)
+print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024 - output.nbytes)
+"""
+    if sys.platform != "linux":
+        pytest.skip("ru_maxrss is in kB only on Linux")
+    # The rows would take 512 MB, and their log-likelihoods 320 MB.
+    assert int(subprocess.check_output([sys.executable, "-c", program])) < 100e6

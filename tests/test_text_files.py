@@ -1,0 +1,102 @@
+"""Text files as people save them."""
+
+import gzip
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import jbayes as jb
+
+CLEAN = "length,mass,kind\n1.5,20.25,007\n2.5,-22,007\n2,2.1e1,007\n7.25,30,Yes\n8,35.5,Yes\n9.5,31,Yes\n"
+BODY = CLEAN.split("\n", 1)[1]
+MEANS = [[2, 19.25 / 3], [8.25, 96.5 / 3]]
+SAVED = {
+    "clean": CLEAN,
+    "semicolons": CLEAN.replace(",", ";"),
+    "decimal commas": CLEAN.replace(",", ";").replace(".", ","),
+    "tabs": CLEAN.replace(",", "\t"),
+    "aligned": "".join(f"  {line.replace(',', '    ')} \n" for line in CLEAN.splitlines()),
+    "spaces after commas": CLEAN.replace(",", ", "),
+    "quoted": "".join('"' + line.replace(",", '","') + '"\n' for line in CLEAN.splitlines()),
+    "windows": "\ufeff" + CLEAN.replace("\n", "\r\n"),
+    "carriage returns": CLEAN.replace("\n", "\r"),
+    "no last newline": CLEAN.strip(),
+    "title": "Fish, spring survey\n\n" + CLEAN,
+    "padded title": "Fish,,\n,,\n" + CLEAN,
+    "empty rows": "\n" + CLEAN.replace("\n7.25", "\n\n,,\n  \n7.25") + "\n\n",
+    "trailing commas": CLEAN.replace("\n", ",\n"),
+    "index column": "," + "".join(f"{row - 1 if row else ''},{line}\n" for row, line in enumerate(CLEAN.split()))[1:],
+    "other case": CLEAN.replace("kind", " Kind "),
+}
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_every_form_gives_the_clean_result(cli, form):
+    Path("da[t]a*.csv").write_bytes(SAVED[form].encode())
+    cli("fit", "da[t]a*.csv", "--label", "kind", "-o", "model")
+    model = jb.load("model")
+    assert (model.classes, model.features) == (("007", "Yes"), ("length", "mass"))
+    assert_allclose(model.density.means, MEANS)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "options"),
+    [
+        ("a.csv", BODY.encode(), []),
+        ("a.csv", BODY.replace("\n", ",\n").encode(), []),
+        ("a.csv.gz", gzip.compress(CLEAN.encode(), mtime=0), []),
+        ("a.csv", CLEAN.encode("utf-16"), ["--encoding", "utf-16"]),
+        ("a.csv", ("400,mass,kind\n" + BODY).encode(), ["--header"]),
+    ],
+    ids=["no header", "trailing commas", "gzip", "utf-16", "numbers as names"],
+)
+def test_label_by_position(cli, name, content, options):
+    Path(name).write_bytes(content)
+    cli("fit", name, "--label", -1, "-o", "model", *options)
+    assert_allclose(jb.load("model").density.means, MEANS)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (CLEAN + "1,2\n", "line 8 has 2 cell"),
+        (CLEAN.replace("2.5,", "2.5,3,"), "line 3 has 4 cell"),
+        ((CLEAN + "1,2\n").replace(",", " "), "line 8 has 2 cell"),
+        ("Title\n" + CLEAN.replace("35.5", "heavy"), "line 7, column 'mass': 'heavy' is not a number"),
+        (CLEAN.replace("20.25,007", '20.25,"007'), "line 2 has a misplaced quote"),
+        ("a;b;kind\n1,234;2;x\n5,678;3;y\n", "'1,234' could mark decimals or thousands"),
+        ("a;b;kind\n1,5;2;x\n1.234;3;y\n", "line 3, column 'a': '1.234'"),
+        (BODY.replace("1.5", "oops"), "--header or --no-header"),
+        (CLEAN.replace("Yes", "Sí").encode("cp1252"), "--encoding"),
+        ("", "empty"),
+        ("length,mass,kind\n", "no rows"),
+    ],
+)
+def test_a_message_names_the_cause(cli, content, message):
+    Path("a.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
+    assert message in cli("fit", "a.csv", "--label", -1, "-o", "model", status=2).err
+    assert not Path("model").exists()
+
+
+def test_late_surprises_are_not_misread(cli):
+    many = "x,kind\n" + "1,1\n3,1\n5,2\n7,2\n" * 300_000
+    Path("a.csv").write_text(many + "1.7,03\n1.9,03\n")
+    cli("fit", "a.csv", "--label", "kind", "-o", "model")
+    model = jb.load("model")
+    assert model.classes == ("03", "1", "2")
+    assert_allclose(model.density.means, [[1.8], [2], [6]])
+    Path("a.csv").write_text(many + "oops,1\n")
+    assert "line 1200002" in cli("score", "model", "a.csv", "-o", "out.csv", status=2).err
+    assert sorted(path.name for path in Path().iterdir()) == ["a.csv", "model"]
+
+
+def test_missing_cells_keep_their_rows_and_empty_rows_are_counted(cli):
+    Path("a.csv").write_text(CLEAN)
+    Path("b.csv").write_text("length,mass\n#N/A,?\n\n,\nNA,\n2,3\n")
+    cli("fit", "a.csv", "--label", "kind", "-o", "model")
+    done = cli("score", "model", "b.csv", "-o", "out.csv", "--outputs", "label", "--json")
+    assert done.json["n"] == 3
+    assert "skipped 2 empty" in done.err
+    assert np.loadtxt("out.csv", str, quotechar='"', ndmin=1).tolist()[-1] == "007"
