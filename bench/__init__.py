@@ -1,0 +1,1 @@
+"""Side-by-side benchmarks. Run `python -m bench` on an otherwise idle machine."""
