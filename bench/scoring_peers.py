@@ -32,13 +32,16 @@ def peers(kind: str, model: jb.Classifier, train: tuple[np.ndarray, np.ndarray],
     # Fitted in float32, an estimator also predicts in float32, which is its fastest.
     estimator = ESTIMATORS[kind]().fit(*train)
     trial = x[: len(x) // 2]
-    found = {"scikit-learn": _fastest(_scikit_learn(estimator), trial), "jit(vmap)": _plain_jax(kind, model)}
+    found = {
+        "scikit-learn": fastest(whole_or_in_chunks(estimator.predict_proba, model.n_classes), trial),
+        "jit(vmap)": _plain_jax(kind, model),
+    }
     if installed("skl2onnx", "onnxruntime"):
-        found["ONNX Runtime"] = _fastest(_onnx_runtime(estimator, x), trial)
+        found["ONNX Runtime"] = fastest(_onnx_runtime(estimator, x), trial)
     return found
 
 
-def _fastest(scorers: list[Scorer], x: np.ndarray) -> Scorer:
+def fastest(scorers: list[Scorer], x: np.ndarray) -> Scorer:
     return min(scorers, key=lambda scorer: min(timed(lambda: scorer(x))[0] for _ in range(2)))
 
 
@@ -56,12 +59,14 @@ def _in_chunks(scorer: Scorer, n_classes: int, rows: int, threads: int) -> Score
     return run
 
 
-def _scikit_learn(estimator: Any) -> list[Scorer]:
+def whole_or_in_chunks(scorer: Scorer, n_classes: int) -> list[Scorer]:
+    """Ways to call a scikit-learn or SciPy function."""
+
     def whole(x: np.ndarray) -> np.ndarray:
         with config_context(assume_finite=True):
-            return estimator.predict_proba(x)
+            return scorer(x)
 
-    return [whole, *(_in_chunks(whole, len(estimator.classes_), rows, 1) for rows in _CHUNKS)]
+    return [whole, *(_in_chunks(whole, n_classes, rows, 1) for rows in _CHUNKS)]
 
 
 def _onnx_runtime(estimator: Any, x: np.ndarray) -> list[Scorer]:

@@ -67,6 +67,24 @@ def require(holds: AnyArray, values: AnyArray, name: str, remedy: str) -> None:
         raise ValueError(f"{name}{list(index) if index else ''} is {values[index]:g}: {remedy}")
 
 
+def check_probabilities(values: np.ndarray, name: str) -> np.ndarray:
+    """The sums over the last axis of concrete probabilities, which may have been rounded to two decimals."""
+    require(values >= 0, values, name, "a probability must be a number from 0 to 1")
+    totals = np.asarray(values.sum(-1, dtype=np.float64))
+    slack = min(0.005 * values.shape[-1], 0.02) + 1e-9
+    require(abs(totals - 1) <= slack, totals, f"the sum of {name}", "it must be 1, so divide them by their sum")
+    return totals
+
+
+def probabilities(values: AnyArray, name: str) -> AnyArray:
+    """A `parameter` that sums to 1 over its last axis."""
+    if is_traced(values):
+        return values
+    totals = check_probabilities(values, name)
+    # What already sums to 1 keeps every bit, so that saving and loading changes nothing.
+    return values if (abs(totals - 1) < 1e-12).all() else parameter(values / totals[..., None], name)
+
+
 def matmul(a: AnyArray, b: AnyArray) -> AnyArray:
     """A product at full precision. GPUs would otherwise round float32 operands to TF32."""
     if isinstance(a, jax.Array) or isinstance(b, jax.Array):
@@ -84,4 +102,8 @@ def safe_log(values: AnyArray) -> AnyArray:
 def cast(tree: Any, dtype: np.dtype) -> Any:
     """Every floating-point leaf as `dtype`. What overflows becomes infinite, for the caller to find."""
     with np.errstate(over="ignore"):
-        return jax.tree.map(lambda leaf: leaf.astype(dtype) if leaf.dtype.kind == "f" else leaf, tree)
+        return jax.tree.map(lambda leaf: leaf.astype(dtype) if _is_float(leaf) else leaf, tree)
+
+
+def _is_float(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating)

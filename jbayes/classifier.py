@@ -10,8 +10,8 @@ from jaxtyping import Array, Float, Int
 
 from jbayes import policy
 from jbayes.arrays import AnyArray, as_numbers, lift, safe_log
-from jbayes.decisions import Thresholds, find_thresholds
-from jbayes.densities.base import Density, Opaque, check_not_stacked
+from jbayes.decisions import Thresholds, find_thresholds, reject_outliers
+from jbayes.densities.base import Density, as_tree, check_not_stacked, from_tree, optional_method
 from jbayes.densities.gaussian import Discriminants
 from jbayes.dispatch import compute
 from jbayes.labels import Label, as_labels, as_names, feature_indices, find_labels, listing
@@ -30,8 +30,9 @@ class Classifier(Pytree):
         classes, actions, features: names. Classes default to 0..C-1, and actions to the classes.
 
     The array methods take x of shape (..., d), and give NumPy arrays for NumPy input and JAX arrays for JAX
-    input. Their `priors` (..., C) and `loss` (..., A, C) override the model's for each row. A row with NaN or
-    infinity, or impossible under every class, has NaN results and the decision `INVALID`.
+    input. Their `priors` (..., C) and `loss` (..., A, C) override the model's for each row, and features where
+    the boolean mask `observed` is false are integrated out. A row with NaN or infinity in an observed feature,
+    or impossible under every class, has NaN results and the decision `INVALID`.
 
     >>> import jbayes as jb
     >>> fish = jb.Classifier(jb.Gaussian([[4.0], [7.0]], [[1.0]]), classes=["salmon", "bass"], reject_cost=0.2)
@@ -60,16 +61,12 @@ class Classifier(Pytree):
         actions: Iterable[Any] | None = None,
         features: Iterable[Any] | None = None,
     ) -> None:
-        if not isinstance(density, Density):
-            raise ValueError(
-                f"density is a {type(density).__name__}, but must have log_prob, n_classes and n_features, "
-                "as jb.Gaussian(means, cov) has"
-            )
+        tree = as_tree(density)
         classes = as_labels(range(density.n_classes) if classes is None else classes, "classes", density.n_classes)
         loss, actions = policy.read_loss(loss, actions, classes)
         reject_cost = policy.read_reject_cost(reject_cost, classes, actions)
         self._set(
-            density_tree=Opaque(density) if jax.tree_util.all_leaves([density]) else density,
+            density_tree=tree,
             priors=policy.read_priors(priors, classes),
             loss=loss,
             reject_cost=reject_cost,
@@ -80,7 +77,7 @@ class Classifier(Pytree):
 
     @property
     def density(self) -> Any:
-        return self.density_tree.density if isinstance(self.density_tree, Opaque) else self.density_tree
+        return from_tree(self.density_tree)
 
     @property
     def n_classes(self) -> int:
@@ -105,34 +102,49 @@ class Classifier(Pytree):
         """For each action, the index of the class that it names, or None."""
         return self._cached("action_classes", lambda: tuple(find_labels(self.actions, self.classes)))
 
-    def log_likelihood(self, x: Any) -> Float[AnyArray, "... C"]:
+    def log_likelihood(self, x: Any, *, observed: Any = None) -> Float[AnyArray, "... C"]:
         """log p(x|j)."""
-        return compute(self, "log_likelihood", x)
+        return compute(self, "log_likelihood", x, observed)
 
-    def log_likelihood_ratio(self, x: Any) -> Float[AnyArray, "..."]:
+    def log_likelihood_ratio(self, x: Any, *, observed: Any = None) -> Float[AnyArray, "..."]:
         """log p(x|0) - log p(x|1), for two classes."""
         self._require_two_classes("log_likelihood_ratio")
-        return compute(self, "log_likelihood_ratio", x)
+        return compute(self, "log_likelihood_ratio", x, observed)
 
-    def log_evidence(self, x: Any, *, priors: Any = None) -> Float[AnyArray, "..."]:
+    def log_evidence(self, x: Any, *, observed: Any = None, priors: Any = None) -> Float[AnyArray, "..."]:
         """log p(x) = log sum_j p(x|j) P(j)."""
-        return compute(self, "log_evidence", x, priors)
+        return compute(self, "log_evidence", x, observed, priors)
 
-    def log_posterior(self, x: Any, *, priors: Any = None) -> Float[AnyArray, "... C"]:
+    def log_posterior(self, x: Any, *, observed: Any = None, priors: Any = None) -> Float[AnyArray, "... C"]:
         """log P(j|x), with no floor."""
-        return compute(self, "log_posterior", x, priors)
+        return compute(self, "log_posterior", x, observed, priors)
 
-    def posterior(self, x: Any, *, priors: Any = None) -> Float[AnyArray, "... C"]:
+    def posterior(self, x: Any, *, observed: Any = None, priors: Any = None) -> Float[AnyArray, "... C"]:
         """P(j|x) = p(x|j) P(j) / p(x)."""
-        return compute(self, "posterior", x, priors)
+        return compute(self, "posterior", x, observed, priors)
 
-    def risk(self, x: Any, *, priors: Any = None, loss: Any = None) -> Float[AnyArray, "... A"]:
+    def risk(self, x: Any, *, observed: Any = None, priors: Any = None, loss: Any = None) -> Float[AnyArray, "... A"]:
         """R(a|x) for each of `actions`. Under 0-1 loss its least entry is P(error|x)."""
-        return compute(self, "risk", x, priors, loss)
+        return compute(self, "risk", x, observed, priors, loss)
 
-    def decide(self, x: Any, *, priors: Any = None, loss: Any = None) -> Int[AnyArray, "..."]:
-        """The int32 index into `actions` of the least risk. Ties go to the lowest index."""
-        return compute(self, "decision", x, priors, loss)
+    def decide(
+        self, x: Any, *, observed: Any = None, priors: Any = None, loss: Any = None, outlier_level: float | None = None
+    ) -> Int[AnyArray, "..."]:
+        """The int32 index into `actions` of the least risk. Ties go to the lowest index.
+
+        Rows whose `typicality` is below `outlier_level` are rejected, whatever their risks.
+        """
+        decision = compute(self, "decision", x, observed, priors, loss)
+        if outlier_level is None:
+            return decision
+        return reject_outliers(decision, self.typicality(x, observed=observed), outlier_level, self.actions)
+
+    def typicality(self, x: Any, *, observed: Any = None) -> Float[AnyArray, "..."]:
+        """The probability that a row lies farther than x from its class, for the class where it is greatest.
+
+        For Gaussian classes this is the chi-square tail of the squared Mahalanobis distance.
+        """
+        return compute(self, "typicality", x, observed)
 
     def sample(self, key: Array, n: Any) -> tuple[Float[Array, "n d"], Int[Array, " n"]]:
         """Rows `x` and their class indices `y`, as JAX arrays in the caller's precision.
@@ -200,9 +212,7 @@ class Classifier(Pytree):
 
     def density_method(self, name: str) -> Any:
         """One of the density's optional methods, or an error that says it has none."""
-        if not hasattr(self.density, name):
-            raise ValueError(f"this needs a density with a {name}() method, and {type(self.density).__name__} has none")
-        return getattr(self.density, name)
+        return optional_method(self.density, name)
 
     def _require_two_classes(self, method: str) -> None:
         if self.n_classes != 2:

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int
 
 from jbayes.arrays import AnyArray, matmul, namespace, safe_log
 from jbayes.labels import Label
+from jbayes.policy import REJECT
 from jbayes.pytree import Pytree, is_traced
 
 INVALID = -1
@@ -83,6 +84,15 @@ class Rule(Pytree):
 
 def _expectation(loss: AnyArray, weights: Float[Array, "C T"]) -> Float[Array, "A T"]:
     return matmul(loss, weights) if loss.ndim == 2 else (loss * weights).sum(1)
+
+
+def reject_outliers(decision: AnyArray, typicality: AnyArray, level: float, actions: Sequence[Label]) -> AnyArray:
+    if not is_traced(level) and not 0 <= level <= 1:
+        raise ValueError(f"outlier_level is {level}, but must be a probability, such as 0.001")
+    if REJECT not in actions:
+        raise ValueError("outlier_level needs the action 'reject': reject_cost=inf adds it for outliers alone")
+    xp = jnp if isinstance(decision, jax.Array) else np
+    return xp.where((typicality < level) & (decision != INVALID), actions.index(REJECT), decision)[()]
 
 
 class Thresholds(NamedTuple):

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jbayes import policy
-from jbayes.arrays import AnyArray, as_numbers, cast, host_dtype, lift, traced_dtype
+from jbayes.arrays import AnyArray, as_numbers, cast, check_probabilities, host_dtype, lift, namespace, traced_dtype
 from jbayes.decisions import Rule
-from jbayes.densities.base import CheckedKernel, check_feature_count, check_not_stacked, kernel_of
-from jbayes.engine.rows import Rows, as_rows
+from jbayes.densities.base import CheckedKernel, check_feature_count, check_not_stacked, integrates_out, kernel_of
+from jbayes.engine.rows import Combined, Rows, as_rows, put_rows, take_rows
 from jbayes.engine.stream import Layout, Program
 from jbayes.engine.tiles import map_tiles, may_be_sharded
 from jbayes.engine.workers import map_units
@@ -29,19 +29,45 @@ FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 _FLOAT32_LOSSES = (1e-15, 1e15)
 
 
-def compute(model: "Classifier", output: str, x: Any, priors: Any = None, loss: Any = None) -> AnyArray:
+def compute(
+    model: "Classifier", output: str, x: Any, observed: Any = None, priors: Any = None, loss: Any = None
+) -> AnyArray:
     """One output for x of shape (..., d), as the kind of array that x is."""
     if is_frame(x):
         raise ValueError("the array methods take arrays: use jb.score(model, frame), which matches columns by name")
     x = x if isinstance(x, jax.Array) else jnp.asarray(x) if _holds_tracer(x) else as_numbers(x, "x")
     check_feature_count(x.shape, model.n_features)
-    batch = x.shape[:-1]
+    batch, missing = x.shape[:-1], observed is not None
+    observed = _mask(model, observed, x.shape) if missing else None
     model, extras = _overrides(model, batch, priors, loss)
-    if isinstance(x, jax.Array) or model.traced or is_traced(extras):
-        return _on_device(model, output, jnp.asarray(x), extras)
+    if isinstance(x, jax.Array) or model.traced or is_traced(extras, observed):
+        x = _mark_unobserved(jnp.asarray(x), observed) if missing else jnp.asarray(x)
+        return _on_device(model, Inference(frozenset([output]), missing=missing), x, extras)[output]
     inputs = {name: as_rows(array, len(batch)) for name, array in {"x": x, **extras}.items()}
-    result = on_host(model, frozenset([output]), inputs)[output]
+    if missing:
+        inputs["x"] = Combined(_mark_unobserved, inputs["x"], as_rows(observed, len(batch)))
+    result = on_host(model, frozenset([output]), inputs, missing)[output]
     return result.reshape((*batch, *result.shape[1:]))[()]
+
+
+def _mask(model: "Classifier", observed: Any, shape: tuple[int, ...]) -> AnyArray:
+    if not integrates_out(model.density):
+        raise ValueError("observed= needs a density that can leave features out: give its log_prob that parameter")
+    xp = namespace(observed)
+    observed = xp.asarray(observed)
+    if observed.dtype != bool or observed.shape[-1:] != shape[-1:] or not _broadcasts(observed.shape, shape):
+        raise ValueError(f"observed is {observed.dtype} of shape {observed.shape}, but must be bool of shape {shape}")
+    return xp.broadcast_to(observed, shape)
+
+
+def _broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:
+    return len(shape) <= len(to) and all(a in (1, b) for a, b in zip(shape[::-1], to[::-1], strict=False))
+
+
+def _mark_unobserved(x: AnyArray, observed: AnyArray) -> AnyArray:
+    """NaN where x is not observed. A NaN that is said to be observed is as bad as infinity."""
+    xp = jnp if isinstance(x, jax.Array) else np
+    return xp.where(observed, xp.where(x != x, np.inf, x), np.nan)
 
 
 def _holds_tracer(x: Any) -> bool:
@@ -68,18 +94,16 @@ def _overrides(
         if name == "loss" and value.shape[-2:] == np.shape(model.loss):
             value = policy.with_reject_row(value, model.reject_cost)
         cell = (model.n_classes,) if name == "priors" else (len(model.actions), model.n_classes)
-        leading = value.shape[: -len(cell)]
-        fits = len(leading) <= len(batch) and all(a in (1, b) for a, b in zip(leading[::-1], batch[::-1], strict=False))
-        if value.shape[-len(cell) :] != cell or not fits:
+        if value.shape[-len(cell) :] != cell or not _broadcasts(value.shape, batch + cell):
             raise ValueError(f"{name} has shape {value.shape}, but must be {cell}, or {batch + cell} for each row")
         if not is_traced(value):
-            (policy.check_priors if name == "priors" else policy.check_loss)(value)
-        extras[name] = (jnp if is_traced(value) else np).broadcast_to(value, batch + cell)
+            (check_probabilities if name == "priors" else policy.check_loss)(value, name)
+        extras[name] = namespace(value).broadcast_to(value, batch + cell)
     return model, extras
 
 
-def factors_of(model: "Classifier", outputs: frozenset[str], dtype: np.dtype) -> Factors:
-    """What `Inference` needs of a model for these outputs, in `dtype`."""
+def factors_of(model: "Classifier", outputs: frozenset[str], dtype: np.dtype, missing: int = 0) -> Factors:
+    """What `Inference` needs of a model for these outputs, in `dtype`, if rows lack at most `missing` features."""
     check_not_stacked(model.priors, 1, "priors")
     check_not_stacked(model.loss, 2, "loss")
     relative, decides = not outputs & ABSOLUTE_OUTPUTS, bool(outputs & LOSS_OUTPUTS)
@@ -87,35 +111,44 @@ def factors_of(model: "Classifier", outputs: frozenset[str], dtype: np.dtype) ->
     def derive() -> Factors:
         log_priors = log_priors_of(lift(model.priors)[1]).astype(dtype)
         rule = cast(Rule(lift(model.loss_matrix)[1]), dtype) if decides else None
-        return Factors(kernel_of(model.density_tree, dtype, relative), log_priors, rule)
+        return Factors(kernel_of(model.density_tree, dtype, relative, missing), log_priors, rule)
 
-    return model.derived(("factors", relative, decides, dtype), derive)
+    return model.derived(("factors", relative, decides, dtype, missing), derive)
 
 
-def _on_device(model: "Classifier", output: str, x: jax.Array, extras: dict[str, AnyArray]) -> jax.Array:
+def _on_device(
+    model: "Classifier", inference: Inference, x: jax.Array, extras: dict[str, AnyArray]
+) -> dict[str, jax.Array]:
     if jnp.iscomplexobj(x):
         raise ValueError(f"x must hold real numbers, not {x.dtype}")
-    factors = factors_of(model, frozenset([output]), traced_dtype(x))
-    return _tiled(output, not may_be_sharded(x), factors, x, extras)
+    factors = factors_of(model, inference.outputs, traced_dtype(x), model.n_features * inference.missing)
+    return _tiled(inference, not may_be_sharded(x), factors, {"x": x, **extras})
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _tiled(output: str, tiled: bool, factors: Factors, x: jax.Array, extras: dict[str, jax.Array]) -> jax.Array:
-    batch, dtype = x.shape[:-1], factors.log_priors.dtype
-    rows = {name: a.reshape(math.prod(batch), *a.shape[len(batch) :]) for name, a in {"x": x, **extras}.items()}
+def _tiled(inference: Inference, tiled: bool, factors: Factors, inputs: dict[str, jax.Array]) -> dict[str, jax.Array]:
+    batch, dtype = inputs["x"].shape[:-1], factors.log_priors.dtype
+    rows = {name: array.reshape(math.prod(batch), *array.shape[len(batch) :]) for name, array in inputs.items()}
 
-    def infer(tile: dict[str, jax.Array]) -> jax.Array:
-        return Inference(frozenset([output]))(factors, **{n: a.astype(dtype) for n, a in tile.items()})[output]
+    def infer(tile: dict[str, jax.Array]) -> dict[str, jax.Array]:
+        results = inference(factors, **{name: array.astype(dtype) for name, array in tile.items()})
+        return {name: results[name] for name in inference.outputs}
 
-    result = map_tiles(infer, rows, factors.width) if tiled else infer(rows)
-    return result.reshape((*batch, *result.shape[1:]))
+    results = map_tiles(infer, rows, factors.width) if tiled else infer(rows)
+    return {name: result.reshape((*batch, *result.shape[1:])) for name, result in results.items()}
 
 
-def on_host(model: "Classifier", outputs: frozenset[str], inputs: Mapping[str, Rows]) -> dict[str, np.ndarray]:
+def on_host(
+    model: "Classifier", outputs: frozenset[str], inputs: Mapping[str, Rows], missing: bool = False
+) -> dict[str, np.ndarray]:
     """Several outputs for host rows, in one pass over them.
 
-    float32 rows take a hasty pass in float32, and the rows that it doubts are computed again in float64.
+    All rows first take the kernel for complete rows, in float32 if they are float32. Those that this pass doubts
+    are computed again in float64. With `missing`, NaN is a feature that was not measured, and is integrated
+    out; the output "n_missing" counts them.
     """
+    counted, outputs = "n_missing" in outputs, outputs - {"n_missing"}
+    integrate = missing and model.derived("integrates", lambda: integrates_out(model.density))
     dtype = host_dtype(inputs["x"].dtype)
     hasty = dtype == FLOAT32 and _float32_will_do(model, outputs, inputs)
     first = _program(model, Inference(outputs, hasty), FLOAT32 if hasty else FLOAT64, inputs)
@@ -125,25 +158,42 @@ def on_host(model: "Classifier", outputs: frozenset[str], inputs: Mapping[str, R
         for name, out in first.outputs.items()
         if name in outputs
     }
+    n_missing = np.zeros(count if counted else 0, np.int32)
 
     def store(where: Any, computed: dict[str, np.ndarray]) -> None:
         with np.errstate(over="ignore"):
             for name, result in results.items():
-                result[where] = computed[name]
+                put_rows(result, where, computed[name])
 
     def run_chunk(span: slice) -> None:
         computed = first(inputs, span)
         store(span, computed)
-        if hasty and computed["doubtful"].any():
-            doubtful = span.start + np.flatnonzero(computed["doubtful"])
-            again = {name: np.ascontiguousarray(rows[doubtful]) for name, rows in inputs.items()}
-            second = _program(model, Inference(outputs), FLOAT64, again)
-            for part in second.spans(len(doubtful), cores=1):
-                store(doubtful[part], second(again, part))
+        if not (hasty or missing) or not computed["doubtful"].any():
+            return
+        doubtful = span.start + np.flatnonzero(computed["doubtful"])
+        picked = {name: take_rows(rows, doubtful) for name, rows in inputs.items()}
+        holes = np.einsum("ij->i", np.isnan(picked["x"]), dtype=np.int32)
+        if counted:
+            n_missing[doubtful] = holes
+        for most, members in _by_holes(holes * integrate, model.n_features):
+            again = {name: rows.take(members, axis=0) for name, rows in picked.items()}
+            second = _program(model, Inference(outputs, missing=most > 0), FLOAT64, again, most)
+            for part in second.spans(len(members), cores=1):
+                store(doubtful[members[part]], second(again, part))
 
     for _ in map_units(run_chunk, first.spans(count)):
         pass
-    return results
+    return results | {"n_missing": n_missing} if counted else results
+
+
+def _by_holes(holes: np.ndarray, n_features: int) -> Iterator[tuple[int, np.ndarray]]:
+    """The rows that lack at most 0, 1, 2, 4, ... features. The fewer they lack, the cheaper their kernel."""
+    fewer, most = -1, 0
+    while fewer < holes.max():
+        if len(members := np.flatnonzero((fewer < holes) & (holes <= most))):
+            yield most, members
+        fewer, most = most, 2 * most or 1
+        most = most if 2 * most <= n_features else n_features
 
 
 def _float32_will_do(model: "Classifier", outputs: frozenset[str], inputs: Mapping[str, Rows]) -> bool:
@@ -151,17 +201,20 @@ def _float32_will_do(model: "Classifier", outputs: frozenset[str], inputs: Mappi
         losses = abs(np.asarray(model.loss_matrix))
         losses = losses[(losses > 0) & (losses < np.inf)]
         moderate = ((_FLOAT32_LOSSES[0] < losses) & (losses < _FLOAT32_LOSSES[1])).all()
-        return bool(moderate) and isinstance(factors_of(model, outputs, FLOAT32).kernel, CheckedKernel)
+        checked = "typicality" not in outputs
+        return checked and bool(moderate) and isinstance(factors_of(model, outputs, FLOAT32).kernel, CheckedKernel)
 
     # Narrowing a row's float64 priors or losses could turn a small one into 0.
     return all(rows.dtype != FLOAT64 for rows in inputs.values()) and model.derived(("float32", outputs), for_model)
 
 
-def _program(model: "Classifier", inference: Inference, dtype: np.dtype, inputs: Mapping[str, Rows]) -> Program:
+def _program(
+    model: "Classifier", inference: Inference, dtype: np.dtype, inputs: Mapping[str, Rows], missing: int = 0
+) -> Program:
     layouts = tuple(Layout.of(name, rows, dtype) for name, rows in inputs.items())
 
     def build() -> Program:
-        factors = factors_of(model, inference.outputs, dtype)
+        factors = factors_of(model, inference.outputs, dtype, missing)
         return Program(inference, factors, layouts, factors.width + sum(each.row_size for each in layouts[1:]))
 
-    return model.derived((inference, layouts), build)
+    return model.derived((inference, layouts, missing), build)

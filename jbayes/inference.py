@@ -13,7 +13,7 @@ from jbayes.decisions import INVALID, Rule
 from jbayes.densities.base import CheckedKernel, Kernel
 
 # The outputs that need the whole log-likelihood, and not only its differences between classes.
-ABSOLUTE_OUTPUTS = frozenset({"log_likelihood", "log_evidence"})
+ABSOLUTE_OUTPUTS = frozenset({"log_likelihood", "log_evidence", "typicality"})
 LOSS_OUTPUTS = frozenset({"risk", "decision"})
 
 # An error of e in the log-odds moves a posterior by at most e / 4, and 1e-4 is promised.
@@ -42,12 +42,14 @@ def log_priors_of(priors: AnyArray) -> AnyArray:
 class Inference:
     """Computes the named `outputs`, with rows first.
 
-    A `hasty` pass does not look for bad rows. It adds the output "doubtful", true for those rows and for any
-    whose results rounding may have spoiled, so that the caller can compute them again.
+    One more output, "doubtful", marks the rows that are not finite. A `hasty` pass does nothing else about them,
+    and also marks those whose results rounding may have spoiled, so that the caller can compute them again.
+    With `missing`, NaN stands for a feature that was not measured.
     """
 
     outputs: frozenset[str]
     hasty: bool = False
+    missing: bool = False
 
     def __call__(
         self,
@@ -74,14 +76,16 @@ class Inference:
     ) -> dict[str, Array]:
         # Bad values are replaced before they are used: masking only the results would leave NaN gradients.
         finite = jnp.isfinite(x)
-        scores = kernel(jnp.where(finite, x, 0))
+        cells = jnp.where(finite, x, 0), finite if self.missing else None
+        scores = kernel(*cells)
         joint = scores + log_priors
-        readable = finite.all(1) & (joint < jnp.inf).all(0)
+        usable = (~jnp.isinf(x) if self.missing else finite).all(1)
+        readable = usable & (joint < jnp.inf).all(0)
         valid = readable & (joint > -jnp.inf).any(0)
         posterior = Posterior(scores, jnp.where(valid, joint, 0), rule)
-        results = {}
+        results = {"doubtful": ~usable}
         for name in self.outputs:
-            result = getattr(posterior, name)()
+            result = _typicality(kernel.tails(*cells)) if name == "typicality" else getattr(posterior, name)()
             if name == "log_evidence":
                 result = jnp.where(valid, result, -jnp.inf)
             known = valid if name in Posterior.CONDITIONAL else readable
@@ -102,6 +106,12 @@ class Inference:
         # The top class's odds against itself are exact, whatever its error.
         excused = (2 * top_error >= 1) & (top_error < jnp.inf)
         return sound.sum(0, dtype=np.int32) + excused < len(sound)
+
+
+def _typicality(tails: Float[Array, "C T"] | None) -> Float[Array, " T"]:
+    if tails is None:
+        raise ValueError("outliers are judged by distance, which needs Gaussian, Student or mixture densities")
+    return tails.max(0)
 
 
 class Posterior:

@@ -1,8 +1,11 @@
 """Names of classes, actions and features, and finding one among them."""
 
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
+
+import numpy as np
 
 Label = str | int | float | bool
 
@@ -36,17 +39,27 @@ def find_labels(wanted: Iterable[Any], labels: Sequence[Label]) -> list[int | No
     other way to name one.
     """
     exact: dict[Any, int] = {label: index for index, label in enumerate(labels)}
-    spelled = {str(label): index for index, label in enumerate(labels)}
+    spelled = {_composed(label): index for index, label in enumerate(labels)}
     typed = {label: index for label, index in exact.items() if not isinstance(label, str)}
 
     def find(value: Any) -> int | None:
         if value in exact:
             return exact[value]
-        if str(value) in spelled or not isinstance(value, str):
-            return spelled.get(str(value))
+        if (text := _composed(value)) in spelled or not isinstance(value, str):
+            return spelled.get(text)
         return typed.get(_spelled_value(value))
 
     return [find(value) for value in wanted]
+
+
+def _composed(label: Any) -> str:
+    # An accent may be stored with its letter or apart from it.
+    return unicodedata.normalize("NFC", str(label))
+
+
+def loosely(label: Any) -> str:
+    """What is left of a name without its case, outer spaces and Unicode form."""
+    return unicodedata.normalize("NFKC", str(label)).strip().casefold()
 
 
 def _spelled_value(text: str) -> Any:
@@ -56,6 +69,12 @@ def _spelled_value(text: str) -> Any:
         except ValueError:
             continue
     return {"true": True, "false": False}.get(text.lower())
+
+
+def level_values(levels: Sequence[Label]) -> np.ndarray:
+    """What stands for each level in an array: itself if all are numbers that float64 holds, else its index."""
+    numeric = all(not isinstance(level, str) and abs(level) <= 2**53 for level in levels)
+    return np.array(levels if numeric else range(len(levels)), np.float64)
 
 
 def feature_indices(wanted: Iterable[Any], names: Sequence[str] | None, count: int) -> list[int]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jbayes.arrays import AnyArray, lift, parameter, require
+from jbayes.arrays import AnyArray, lift, parameter, probabilities, require
 from jbayes.labels import Label, as_labels, find_labels, listing
 from jbayes.pytree import is_traced
 
@@ -33,14 +33,6 @@ def _in_order(values: Any, labels: Sequence[Label], name: str, kind: str) -> Any
     return [by_index[index] for index in range(len(labels))]
 
 
-def check_priors(priors: np.ndarray) -> None:
-    """Check concrete priors (..., C). They may have been rounded to two decimals."""
-    require(priors >= 0, priors, "priors", "a prior must be a number from 0 to 1")
-    totals = np.asarray(priors.sum(-1, dtype=np.float64))
-    slack = min(0.005 * priors.shape[-1], 0.02) + 1e-9
-    require(abs(totals - 1) <= slack, totals, "the sum of priors", "it must be 1, so divide them by their sum")
-
-
 def check_loss(loss: np.ndarray, name: str = "loss") -> None:
     require(loss > -np.inf, loss, name, "a loss must be a number, or inf to forbid the action")
 
@@ -51,11 +43,7 @@ def read_priors(priors: Any, classes: Sequence[Label]) -> AnyArray:
     priors = parameter(_in_order(priors, classes, "priors", "classes"), "priors")
     if priors.shape != (len(classes),):
         raise ValueError(f"priors has shape {priors.shape}, but must have one entry for each of {len(classes)} classes")
-    if is_traced(priors):
-        return priors
-    check_priors(priors)
-    # Priors that already sum to 1 keep every bit, so that saving and loading changes nothing.
-    return priors if abs(priors.sum() - 1) < 1e-12 else parameter(priors / priors.sum(), "priors")
+    return probabilities(priors, "priors")
 
 
 def read_loss(loss: Any, actions: Any, classes: tuple[Label, ...]) -> tuple[AnyArray, tuple[Label, ...]]:

@@ -8,16 +8,17 @@ import numpy as np
 import pyarrow as pa
 
 from jbayes.classifier import Classifier
-from jbayes.decisions import INVALID
-from jbayes.densities.base import check_feature_count
+from jbayes.decisions import INVALID, reject_outliers
+from jbayes.densities.base import check_feature_count, levels_of
 from jbayes.dispatch import on_host
 from jbayes.engine.rows import Rows
 from jbayes.labels import Label, listing
-from jbayes.tables import feature_rows, label_array, open_data
+from jbayes.policy import REJECT
+from jbayes.tables import Frame, array_frame, as_matrix, label_array, open_data
 
 _FROM_DECISION = ("label", "action", "decision")
 _PER_CLASS = ("posterior", "log_posterior", "log_likelihood")
-OUTPUTS = (*_FROM_DECISION, *_PER_CLASS, "log_evidence", "risk")
+OUTPUTS = (*_FROM_DECISION, *_PER_CLASS, "log_evidence", "risk", "typicality", "n_missing")
 
 
 class Scores:
@@ -37,6 +38,8 @@ class Scores:
         self.log_likelihood = arrays.get("log_likelihood")
         self.log_evidence = arrays.get("log_evidence")
         self.risk = arrays.get("risk")
+        self.typicality = arrays.get("typicality")
+        self.n_missing = arrays.get("n_missing")
 
     @cached_property
     def label(self) -> np.ndarray | None:
@@ -95,28 +98,57 @@ def choose_outputs(model: Classifier, outputs: Iterable[str] | None) -> tuple[st
 
 
 def model_rows(model: Classifier, data: Any, others: Sequence[Any] = ()) -> Rows:
-    """The model's features in an array or `Frame`: by name if both have names, else in order."""
-    rows, names = feature_rows(data, model.features, others)
-    if model.features is None and names is not None and len(names) != model.n_features:
+    """The model's features in an array or `Frame`: by name if both have names, else in order.
+
+    `others` may name columns that are not features.
+    """
+    levels, features = levels_of(model.density), model.features
+    if not isinstance(data, Frame):
+        if not any(levels):
+            check_feature_count((rows := as_matrix(data)).shape, model.n_features)
+            return rows
+        data, features = array_frame(data), None
+        check_feature_count((len(data), len(data.names)), model.n_features)
+    positions = data.feature_positions(features, others)
+    if len(positions) != model.n_features:
         raise ValueError(
-            f"the model has {model.n_features} unnamed features and the table {len(names)} columns "
-            f"({listing(names)}): select the columns, or name them with model.replace(features=...)"
+            f"the model has {model.n_features} unnamed features and the table {len(positions)} columns "
+            f"({listing(data.names)}): select the columns, or name them with model.replace(features=...)"
         )
-    check_feature_count(rows.shape, model.n_features)
-    return rows
+    return data.numbers(positions, levels)
 
 
-def score(model: Classifier, data: Any, outputs: Iterable[str] | None = None) -> Scores:
+def with_reject_action(model: Classifier) -> Classifier:
+    """The model, with a reject action that only outliers take if it has none."""
+    return model if REJECT in model.actions else model.derived("rejects", lambda: model.replace(reject_cost=np.inf))
+
+
+def score_rows(
+    model: Classifier, rows: Rows, outputs: set[str], outlier_level: float | None = None
+) -> dict[str, np.ndarray]:
+    """Arrays for these outputs, with NaN taken as a feature that was not measured."""
+    screened = outlier_level is not None and "decision" in outputs
+    arrays = on_host(model, frozenset(outputs | {"typicality"} if screened else outputs), {"x": rows}, missing=True)
+    if outlier_level is not None and screened:
+        arrays["decision"] = reject_outliers(arrays["decision"], arrays["typicality"], outlier_level, model.actions)
+    return arrays
+
+
+def score(
+    model: Classifier, data: Any, outputs: Iterable[str] | None = None, *, outlier_level: float | None = None
+) -> Scores:
     """Compute `outputs` for every row of an array or a pandas, Polars or Arrow table, in one pass.
 
     Columns are matched to the model's features by name. The default outputs are `label` and `posterior`,
-    and `action` too if the actions are not just the classes.
+    and `action` too if the actions are not just the classes. A null, a NaN or an unseen category is a feature
+    that was not measured, and is integrated out. Rows whose `typicality` is below `outlier_level` are rejected.
 
     >>> import jbayes as jb
     >>> fish = jb.Classifier(jb.Gaussian([[4.0], [7.0]], [[1.0]]), classes=["salmon", "bass"], features=["light"])
     >>> jb.score(fish, {"id": [1, 2], "light": [3.0, 8.0]}).label
     array(['salmon', 'bass'], dtype=object)
     """
+    model = model if outlier_level is None else with_reject_action(model)
     chosen = choose_outputs(model, outputs)
-    computed = frozenset("decision" if output in _FROM_DECISION else output for output in chosen)
-    return Scores(model, chosen, on_host(model, computed, {"x": model_rows(model, open_data(data))}))
+    computed = {"decision" if output in _FROM_DECISION else output for output in chosen}
+    return Scores(model, chosen, score_rows(model, model_rows(model, open_data(data)), computed, outlier_level))

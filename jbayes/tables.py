@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from jbayes.arrays import as_numbers, require
-from jbayes.engine.rows import Columns, Rows
-from jbayes.labels import Label, as_labels, find_labels, listing
+from jbayes.engine.rows import Columns
+from jbayes.labels import Label, as_labels, find_labels, level_values, listing, loosely
 
 # The code of a row that has no label.
 UNLABELLED = -1
@@ -38,10 +37,42 @@ class Frame:
     def column(self, name: str) -> Any:
         return self._columns[find_columns([name], self.names)[0]]
 
-    def numbers(self, positions: Sequence[int]) -> Columns:
-        if not positions:
+    def numbers(self, positions: Sequence[int], levels: Sequence[Sequence[Label] | None] = ()) -> Columns:
+        """These columns as an array would hold them. A null is NaN, and so is a category not among its `levels`."""
+        return Columns(
+            [
+                _level_column(self._columns[i], self.names[i], own)
+                if own
+                else _number_column(self._columns[i], f"column {self.names[i]!r}")
+                for i, own in zip(positions, levels or [None] * len(positions), strict=True)
+            ]
+        )
+
+    def categories(self, position: int) -> tuple[np.ndarray, tuple[Label, ...]]:
+        """Each row's index among a column's sorted values, and those values."""
+        return encode_labels(self._columns[position], None, f"column {self.names[position]!r}")
+
+    def holds_categories(self, position: int) -> bool:
+        column = self._columns[position]
+        if isinstance(getattr(column, "dtype", None), np.dtype) and column.dtype.kind in "iuf":
+            return False
+        return is_categorical(_arrow_column(column, f"column {self.names[position]!r}", decode=False).type)
+
+    def feature_positions(self, features: Sequence[str] | None, others: Sequence[Any]) -> list[int]:
+        """Where `features` are; without them, all columns but those that `others` names."""
+        taken = find_columns([name for name in others if isinstance(name, str)], self.names)
+        if features is not None:
+            return find_columns(features, self.names)
+        if len(taken) == len(self.names):
             raise ValueError(f"no feature columns are left among {listing(self.names)}")
-        return Columns([_number_column(self._columns[i], f"column {self.names[i]!r}") for i in positions])
+        return [i for i in range(len(self.names)) if i not in taken]
+
+    def __len__(self) -> int:
+        return len(self._columns[0])
+
+
+def is_categorical(kind: pa.DataType) -> bool:
+    return pa.types.is_dictionary(kind) or kind in (pa.bool_(), pa.string(), pa.large_string(), pa.string_view())
 
 
 def find_columns(wanted: Sequence[str], names: Sequence[str]) -> list[int]:
@@ -51,8 +82,8 @@ def find_columns(wanted: Sequence[str], names: Sequence[str]) -> list[int]:
     for position, name in enumerate(names):
         exact.setdefault(name, []).append(position)
         if name not in wanted:
-            loose.setdefault(name.strip().casefold(), []).append(position)
-    found = [exact.get(name) or loose.get(name.strip().casefold(), []) for name in wanted]
+            loose.setdefault(loosely(name), []).append(position)
+    found = [exact.get(name) or loose.get(loosely(name), []) for name in wanted]
     if absent := [name for name, positions in zip(wanted, found, strict=True) if not positions]:
         raise ValueError(f"missing column {listing(absent)}: the columns are {listing(names)}")
     for name, positions in zip(wanted, found, strict=True):
@@ -61,23 +92,22 @@ def find_columns(wanted: Sequence[str], names: Sequence[str]) -> list[int]:
     return [positions[0] for positions in found]
 
 
-def feature_rows(
-    data: Any, features: Sequence[str] | None, others: Sequence[Any] = ()
-) -> tuple[Rows, tuple[str, ...] | None]:
-    """The (n, d) features of an array or `Frame`, and their names if they have any.
+def as_matrix(data: Any) -> np.ndarray:
+    rows = as_numbers(data, "x")
+    _check_matrix(rows)
+    return rows
 
-    Without `features`, they are all of a frame's columns but those that `others` names.
-    """
-    if not isinstance(data, Frame):
-        rows = as_numbers(data, "x")
-        if rows.ndim != 2 or not rows.shape[1]:
-            raise ValueError(f"x has shape {rows.shape}, but must be (rows, features); one feature is x[:, None]")
-        return rows, None if features is None else tuple(features)
-    if features is not None:
-        return data.numbers(find_columns(features, data.names)), tuple(features)
-    taken = find_columns([name for name in others if isinstance(name, str)], data.names)
-    positions = [i for i in range(len(data.names)) if i not in taken]
-    return data.numbers(positions), tuple(data.names[i] for i in positions)
+
+def _check_matrix(rows: np.ndarray) -> None:
+    if rows.ndim != 2 or not rows.shape[1]:
+        raise ValueError(f"x has shape {rows.shape}, but must be (rows, features); one feature is x[:, None]")
+
+
+def array_frame(data: Any) -> Frame:
+    """An array's columns, of any type, named by position."""
+    rows = np.asanyarray(data) if hasattr(data, "__array__") else np.array(data, object)
+    _check_matrix(rows)
+    return Frame(dict(enumerate(rows.T)))
 
 
 def open_data(data: Any) -> Any:
@@ -105,7 +135,7 @@ def row_weights(data: Any, weights: Any, count: int) -> np.ndarray | None:
     return values
 
 
-def _arrow_column(values: Any, name: str) -> pa.ChunkedArray:
+def _arrow_column(values: Any, name: str, decode: bool = True) -> pa.ChunkedArray:
     if hasattr(values, "__arrow_c_stream__") and not hasattr(values, "iloc"):
         column = pa.chunked_array(values)
     else:
@@ -116,7 +146,7 @@ def _arrow_column(values: Any, name: str) -> pa.ChunkedArray:
         except (pa.ArrowException, OverflowError) as error:
             raise ValueError(f"{name} must hold values of one type: {error}") from None
         column = column if isinstance(column, pa.ChunkedArray) else pa.chunked_array([column])
-    if pa.types.is_dictionary(column.type):
+    if decode and pa.types.is_dictionary(column.type):
         plain = column.type.value_type
         parts = [_plain_text(part.dictionary).take(part.indices) for part in column.chunks]
         return pa.chunked_array(parts, pa.large_string() if pa.types.is_string_view(plain) else plain)
@@ -143,17 +173,32 @@ def _number_column(values: Any, name: str) -> np.ndarray:
     return column.chunk(0).to_numpy(zero_copy_only=False) if column.num_chunks == 1 else column.to_numpy()
 
 
-def encode_labels(y: Any, classes: Sequence[Label] | None) -> tuple[np.ndarray, tuple[Label, ...]]:
+def _level_column(values: Any, name: str, levels: Sequence[Label]) -> np.ndarray:
+    codes, seen = encode_labels(values, None, f"column {name!r}")
+    indices = find_labels(seen, levels)
+    known = np.append(level_values(levels), np.nan)
+    if np.array_equal(known[:-1], np.arange(len(levels))) and not any(isinstance(value, str) for value in seen):
+        # Numbers where the levels are text are their indices, as in the array methods.
+        indices = find_labels(seen, range(len(levels))) if set(indices) == {None} else indices
+    return known[[*(-1 if index is None else index for index in indices), -1]][codes]
+
+
+def encode_labels(y: Any, classes: Sequence[Label] | None, name: str = "y") -> tuple[np.ndarray, tuple[Label, ...]]:
     """Each label's index in `classes`, and the classes, which default to the sorted labels."""
-    column = _arrow_column(y, "y")
-    seen = [label for label in pc.unique(column).to_pylist() if label is not None and label == label]
-    as_labels(seen, "the labels")
-    classes = tuple(sorted(seen) if classes is None else classes)
-    indices = find_labels(seen, classes)
-    if unknown := [label for label, index in zip(seen, indices, strict=True) if index is None]:
+    column = _arrow_column(y, name)
+    if pa.types.is_null(column.type):
+        column = column.cast(pa.string())
+    encoded = column.dictionary_encode().combine_chunks()
+    seen = encoded.dictionary.to_pylist()
+    # 0.0 and -0.0 are one label.
+    present = as_labels(dict.fromkeys(label for label in seen if label == label), f"the values of {name}")
+    classes = tuple(sorted(present) if classes is None else classes)
+    indices = dict(zip(present, find_labels(present, classes), strict=True))
+    if unknown := [label for label, index in indices.items() if index is None]:
         raise ValueError(f"label {listing(unknown)} is not among the classes {listing(classes)}")
-    positions = pc.index_in(column, value_set=pa.array(seen, column.type)).fill_null(len(seen))
-    return np.array([*indices, UNLABELLED], np.int32)[positions.to_numpy()], classes
+    codes = np.array([*(indices.get(label, UNLABELLED) for label in seen), UNLABELLED], np.int32)
+    positions = encoded.indices.fill_null(len(seen)) if encoded.null_count else encoded.indices
+    return pa.array(codes).take(positions).to_numpy(), classes
 
 
 def label_array(labels: Sequence[Label | None]) -> pa.Array:

@@ -1,5 +1,6 @@
 """The `jbayes` command. Commands import the library only when they run, so that --help is instant."""
 
+import io
 import sys
 
 import typer
@@ -19,6 +20,9 @@ for command in (fit.fit, score.score, evaluate.evaluate, sample.sample, show.sho
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A label that the terminal's encoding lacks must not stop a report.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(arguments, prog_name="jbayes")
     except (ValueError, OSError) as error:

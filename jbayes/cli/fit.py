@@ -1,4 +1,5 @@
-from typing import Annotated
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
@@ -15,51 +16,72 @@ from jbayes.cli.options import (
 )
 from jbayes.cli.terminal import note, print_json, print_table, say
 
+if TYPE_CHECKING:
+    from jbayes.fitting.settings import Settings
+
+_DENSITY_HELP = "lda, qda, naive, mixture, student, kernel, bernoulli, multinomial, poisson or categorical."
+
+
+@dataclass
+class Fitting:
+    density: Annotated[str, Option(help=_DENSITY_HELP)] = "qda"
+    ddof: Annotated[float, Option(help="1 for unbiased covariances, 0 for maximum likelihood.")] = 1
+    shrinkage: Annotated[str, Option(help="Toward the pooled variances: 0 to 1, auto or ledoit-wolf.")] = "auto"
+    pooling: Annotated[float, Option(help="From QDA (0) to LDA (1).")] = 0.0
+    smoothing: Annotated[float, Option(help="Added to every count.")] = 1.0
+    categorical: Annotated[list[str] | None, Option(metavar="A,B", help="Number columns that are categories.")] = None
+    components: Annotated[int | None, Option(help="Of each class's mixture. [default: 1 to 5, by BIC]")] = None
+    starts: Annotated[int, Option(help="Random starts of a mixture.")] = 4
+    seed: Annotated[int, Option(help="Of those starts.")] = 0
+    df: Annotated[float | None, Option(help="Student's degrees of freedom. [default: fitted]")] = None
+    bandwidth: Annotated[float | None, Option(help="Of the kernels. [default: Scott's rule]")] = None
+
+    def settings(self) -> "Settings":
+        from jbayes.fitting.settings import Settings
+
+        try:
+            shrinkage: float | str = float(self.shrinkage)
+        except ValueError:
+            shrinkage = self.shrinkage
+        parsed: dict[str, Any] = {"shrinkage": shrinkage, "categorical": split_list(self.categorical) or None}
+        return Settings(**vars(self) | parsed)
+
 
 @with_option_groups
 def fit(
     data: DataPaths,
     label: LabelColumn,
     out: Output,
+    fitting: Fitting,
     policy: Policy,
     reading: Reading,
-    density: Annotated[str, Option(help="lda, qda or naive.")] = "qda",
     features: Annotated[list[str] | None, Option(metavar="A,B", help="[default: all other columns]")] = None,
     weights: WeightColumn = None,
-    ddof: Annotated[float, Option(help="1 for unbiased covariances, 0 for maximum likelihood.")] = 1,
-    shrinkage: Annotated[float | None, Option(help="Toward the pooled variances. [default: only if singular]")] = None,
-    pooling: Annotated[float, Option(help="From QDA (0) to LDA (1).")] = 0.0,
     as_json: AsJson = False,
 ) -> None:
     """Fit a model to labelled rows.
 
     Example: jbayes fit train.csv --label species --density lda -o model.jbayes
     """
-    from jbayes.fitting import fit as fitting
-    from jbayes.io.jobs import file_moments
+    from jbayes.fitting.fit import fit_summary, notes
+    from jbayes.fitting.summary import rows_needed
+    from jbayes.io.jobs import file_summary
     from jbayes.io.models import save
     from jbayes.labels import listing
 
-    output, changes = out.checked([*data, policy.policy]), policy.changes()
-    amount = "auto" if shrinkage is None else shrinkage
-    fitting.check_options(density, ddof, amount, pooling)
+    output, changes, settings = out.checked([*data, policy.policy]), policy.changes(), fitting.settings()
+    if rows_needed(settings) == "all":
+        note("this fit loads all rows into memory")
     with reading.inputs(data, weights) as inputs:
-        summary = file_moments(inputs, label, split_list(features), diagonal=density == "naive")
-    model, details = fitting.fit(
-        summary, None, density, ddof=ddof, shrinkage=amount, pooling=pooling, details=True, **changes
-    )
+        summary = file_summary(inputs, label, split_list(features), settings)
+    model, details = fit_summary(summary, settings, changes)
     save(model, output)
-    for text in fitting.notes(model, details, automatic=shrinkage is None):
+    for text in notes(model, details, settings):
         note(text)
     if as_json:
-        report = {
-            "classes": model.classes,
-            "features": model.features,
-            "counts": summary.counts,
-            "priors": model.priors,
-        }
-        print_json(report | details._asdict())
+        print_json({"classes": model.classes, "features": model.features, "priors": model.priors} | details._asdict())
         return
-    say(f"Fitted {density} to {inputs.n_rows - details.n_incomplete - details.n_unlabelled:,} rows, and wrote {output}")
-    say(f"Features ({model.n_features}): {listing(model.features or (), 8)}")
-    print_table("Classes", ["", "rows", "prior"], zip(model.classes, summary.counts, model.priors, strict=True))
+    used = inputs.n_rows - details.n_incomplete - details.n_unlabelled
+    say(f"Fitted {model.density!r} to {used:,} rows, and wrote {output}")
+    say(f"Features: {listing(model.features or (), 8)}")
+    print_table("Classes", ["", "rows", "prior"], zip(model.classes, details.counts, model.priors, strict=True))

@@ -16,7 +16,7 @@ from jbayes.cli.terminal import note, row_progress
 
 if TYPE_CHECKING:
     from jbayes.classifier import Classifier
-    from jbayes.io.jobs import Inputs
+    from jbayes.io.inputs import Inputs
 
 ModelPath = Annotated[Path, Argument(metavar="MODEL", help="A saved model, or a TOML model.")]
 DataPaths = Annotated[list[Path], Argument(metavar="DATA...", help="Parquet, Arrow IPC, .npy or delimited text.")]
@@ -102,7 +102,7 @@ class Reading:
     @contextmanager
     def inputs(self, paths: Sequence[Path], weights: str | None = None) -> Iterator["Inputs"]:
         from jbayes.io.dialect import MISSING, TextOptions
-        from jbayes.io.jobs import Inputs
+        from jbayes.io.inputs import Inputs
 
         delimiter = {"tab": "\t", "\\t": "\t", "space": " "}.get(self.delimiter or "", self.delimiter)
         if delimiter is not None and not (len(delimiter) == 1 and delimiter.isascii() and delimiter not in '"\r\n'):

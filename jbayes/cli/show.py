@@ -1,4 +1,6 @@
-from typing import TYPE_CHECKING
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 from jbayes.cli.options import AsJson, ModelPath, Policy, with_option_groups
 from jbayes.cli.terminal import number, print_json, print_table, say
@@ -6,7 +8,7 @@ from jbayes.cli.terminal import number, print_json, print_table, say
 if TYPE_CHECKING:
     from jbayes.classifier import Classifier
 
-_MOST_FEATURES_SHOWN = 50
+_MOST_ROWS_SHOWN = 50
 
 
 @with_option_groups
@@ -15,44 +17,63 @@ def show(model_path: ModelPath, policy: Policy, as_json: AsJson = False) -> None
 
     Example: jbayes show configs/fish.toml
     """
-    from jbayes.io.families import family_name
+    from jbayes.io.models import describe
 
     model = policy.load(model_path)
     if as_json:
-        density = {name: getattr(model.density, name) for name in model.density.leaf_names}
-        fields = ("classes", "actions", "features", "priors", "loss", "reject_cost")
-        print_json(
-            {name: getattr(model, name) for name in fields}
-            | {"density": {"family": family_name(model.density), **density}}
-        )
+        print_json(describe(model) | {"actions": model.actions})
         return
     say(repr(model.density))
     header = ["", *model.classes]
     print_table("Priors", header, [("prior", *model.priors)])
     losses = ((action, *row) for action, row in zip(model.actions, model.loss_matrix, strict=True))
     print_table("Loss, by action (down) and true class (across)", header, losses)
-    _print_features(model)
+    _print_density(model.density, model.features or range(model.n_features), header)
     if model.n_classes == 2:
         _print_thresholds(model)
 
 
-def _print_features(model: "Classifier") -> None:
+def _print_density(density: Any, names: Sequence[Any], header: list[Any]) -> None:
+    if hasattr(density, "parts"):
+        for part, columns in zip(density.parts, density.columns, strict=True):
+            _print_density(part, [names[column] for column in columns], header)
+        return
+    title, rows = _parameter_rows(density, names)
+    print_table(f"{type(density).__name__}: {title}", header, itertools.islice(rows, _MOST_ROWS_SHOWN))
+    if next(rows, None):
+        say("  and more: see --json")
+
+
+def _parameter_rows(density: Any, names: Sequence[Any]) -> tuple[str, Iterator[Sequence[Any]]]:
+    """A title, and rows of a name and one cell for each class."""
     import numpy as np
 
-    density = model.density
-    variances = density.variances if hasattr(density, "variances") else np.diagonal(density.cov, 0, -2, -1)
-    deviations = np.sqrt(np.broadcast_to(variances, density.means.shape))
-    names = (model.features or range(model.n_features))[:_MOST_FEATURES_SHOWN]
-    rows = (
-        (
-            name,
-            *(f"{number(mean)} ({number(deviation)})" for mean, deviation in zip(means, spreads, strict=True)),
-        )
-        for name, means, spreads in zip(names, density.means.T, deviations.T, strict=False)
-    )
-    print_table("Mean (standard deviation)", ["", *model.classes], rows)
-    if len(names) < model.n_features:
-        say(f"  and {model.n_features - len(names):,} more features: see --json")
+    import jbayes as jb
+
+    def by_feature(table: Any) -> Iterator[Sequence[Any]]:
+        return ((name, *column) for name, column in zip(names, table.T, strict=True))
+
+    def located(means: Any, deviations: Any) -> Iterator[Sequence[Any]]:
+        return by_feature(np.vectorize(lambda a, b: f"{number(a)} ({number(b)})", otypes=[object])(means, deviations))
+
+    match density:
+        case jb.Categorical(tables=tables, levels=levels):
+            return "probabilities", (
+                (f"{name} = {level}", *column)
+                for name, table, own in zip(names, tables, levels, strict=True)
+                for level, column in zip(own, table.T, strict=True)
+            )
+        case jb.GaussianMixture(weights=weights, means=means):
+            return "mean (standard deviation)", itertools.chain.from_iterable(
+                [(f"weight of component {m}", *weights[:, m]), *located(means[:, m], density.deviations()[:, m])]
+                for m in range(weights.shape[1])
+            )
+        case jb.StudentT(means=means, df=df):
+            freedom = ("degrees of freedom", *np.broadcast_to(df, len(means)))
+            return "centre (scale)", itertools.chain([freedom], located(means, density.deviations()))
+        case jb.Gaussian(means=means) | jb.DiagonalGaussian(means=means):
+            return "mean (standard deviation)", located(means, density.deviations())
+    return density.leaf_names[0], by_feature(getattr(density, density.leaf_names[0]))
 
 
 def _print_thresholds(model: "Classifier") -> None:

@@ -1,18 +1,18 @@
 """Normal classes with full covariances."""
 
-import math
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jbayes.arrays import AnyArray, cast, lift, matmul, parameter, require, traced_dtype
+from jbayes.arrays import AnyArray, lift, matmul, parameter, require, traced_dtype
 from jbayes.densities import normal_kernels
-from jbayes.densities.base import Kernel, check_not_stacked, log_prob_by_kernel
+from jbayes.densities.base import Family, Kernel, check_not_stacked, class_table
+from jbayes.densities.normal_marginals import HALF_LOG_2PI, full_marginal
 from jbayes.engine.tiles import map_tiles
-from jbayes.pytree import Pytree, is_traced
+from jbayes.pytree import is_traced
 
 # Wide enough for a covariance that was computed in float32.
 _SYMMETRY_TOLERANCE = 1e-5
@@ -31,7 +31,7 @@ class Discriminants(NamedTuple):
     constant: Float[AnyArray, " C"]
 
 
-class Gaussian(Pytree):
+class Gaussian(Family):
     """Normal densities with `means` (C, d) and `cov`, either (d, d) and shared, or (C, d, d).
 
     >>> Gaussian(means=[[4.0], [7.0]], cov=[[1.0]])
@@ -40,12 +40,13 @@ class Gaussian(Pytree):
 
     leaf_names = ("means", "cov")
     static_names = ("shared",)
+    constraints: ClassVar = {"means": "location", "cov": "covariance"}
     means: AnyArray
     cov: AnyArray
     shared: bool
 
     def __init__(self, means: Any, cov: Any) -> None:
-        means, cov = class_means(means), parameter(cov, "cov")
+        means, cov = class_table(means, "means"), parameter(cov, "cov")
         n_classes, d = means.shape
         if cov.shape not in ((d, d), (n_classes, d, d)):
             raise ValueError(
@@ -57,14 +58,6 @@ class Gaussian(Pytree):
             factors = _checked_factors(self.cov)
             self.derived("factors", lambda: factors)
 
-    @property
-    def n_classes(self) -> int:
-        return self.means.shape[-2]
-
-    @property
-    def n_features(self) -> int:
-        return self.means.shape[-1]
-
     def factors(self) -> tuple[AnyArray, AnyArray]:
         """The Cholesky factor L of `cov`, and the whitening matrix, its inverse. Both are lower triangular."""
         check_not_stacked(self.means, 2, "means")
@@ -74,35 +67,35 @@ class Gaussian(Pytree):
     def _log_normalisers(self) -> AnyArray:
         xp, _, whitening = lift(self.means, self.factors()[1])
         log_volume = xp.log(xp.diagonal(whitening, axis1=-2, axis2=-1)).sum(-1)
-        return xp.broadcast_to(log_volume - self.n_features * math.log(2 * math.pi) / 2, (self.n_classes,))
+        return xp.broadcast_to(log_volume - self.n_features * HALF_LOG_2PI, (self.n_classes,))
 
-    def log_prob(self, x: Float[AnyArray, "... d"]) -> Float[Array, "... C"]:
-        return log_prob_by_kernel(self, x)
-
-    def kernel(self, dtype: np.dtype, relative: bool) -> Kernel:
-        return self.derived((dtype, relative), lambda: cast(self._derive_kernel(dtype, relative), dtype))
-
-    def _derive_kernel(self, dtype: np.dtype, relative: bool) -> Kernel:
-        _, means, cov, whitening = lift(self.means, self.cov, self.factors()[1])
-        if self.shared and relative:
+    def _derive_kernel(self, dtype: np.dtype, relative: bool, missing: int) -> Kernel:
+        if self.shared and relative and not missing:
+            _, means, whitening = lift(self.means, self.factors()[1])
             linear = normal_kernels.Linear(means, whitening, dtype)
             if self.traced or linear.floor * np.finfo(dtype).eps < _MOST_LINEAR_ROUNDING[dtype.itemsize]:
                 return linear
+        return self.distance_kernel(dtype, relative, missing)
+
+    def distance_kernel(self, dtype: np.dtype, relative: bool, missing: int) -> normal_kernels.Normal:
+        """A kernel that measures distances, for the densities that are built on them. It is not yet cast."""
+        _, means, cov, whitening = lift(self.means, self.cov, self.factors()[1])
         constants = self._log_normalisers()
+        if missing:
+            return full_marginal(means, cov, whitening, constants, dtype, missing)
         kind = normal_kernels.Shared if self.shared else normal_kernels.Quadratic
         return kind(means, cov, whitening, constants - constants.max() if relative else constants, dtype)
 
     def sample(self, key: Array, y: Int[Array, " n"]) -> Float[Array, "n d"]:
+        return jnp.asarray(self.means)[y] + self.sample_deviations(key, y)
+
+    def sample_deviations(self, key: Array, y: Int[Array, " n"]) -> Float[Array, "n d"]:
+        """`sample`, less the means."""
         noise = jax.random.normal(key, (len(y), self.n_features), traced_dtype(self.means))
-        means, roots = jnp.asarray(self.means), jnp.asarray(self.factors()[0], noise.dtype)
+        roots = jnp.asarray(self.factors()[0], noise.dtype)
         if self.shared:
-            return means[y] + matmul(noise, roots.T)
-
-        def colour(tile: tuple[Array, Array]) -> Array:
-            noise, y = tile
-            return means[y] + (roots[y] * noise[:, None, :]).sum(-1)
-
-        return map_tiles(colour, (noise, y), self.n_features**2)
+            return matmul(noise, roots.T)
+        return map_tiles(lambda tile: (roots[tile[1]] * tile[0][:, None]).sum(-1), (noise, y), self.n_features**2)
 
     def marginal(self, indices: Int[AnyArray, " k"]) -> "Gaussian":
         xp = jnp if is_traced(self, indices) else np
@@ -119,28 +112,13 @@ class Gaussian(Pytree):
             constant=self._log_normalisers() - 0.5 * (white_means**2).sum((1, 2)),
         )
 
-    def __repr__(self) -> str:
-        return describe(self, "shared covariance" if self.shared else "a covariance per class")
+    def deviations(self) -> Float[AnyArray, "C d"]:
+        """Each feature's standard deviation in each class."""
+        xp, means, cov = lift(self.means, self.cov)
+        return xp.broadcast_to(xp.sqrt(xp.diagonal(cov, axis1=-2, axis2=-1)), means.shape)
 
-
-def describe(density: Any, *details: str) -> str:
-    """A density's short repr. Its leaves may be anything, as they are in a tree of axes or of shapes."""
-    shape = getattr(jax.tree.leaves(density, is_leaf=lambda leaf: leaf is None)[0], "shape", ())
-    if len(shape) >= 2:
-        classes, features = density.n_classes, density.n_features
-        sizes = f"{classes} class{'es' * (classes != 1)}, {features} feature{'s' * (features != 1)}"
-        details = (sizes, *details)
-    return f"{type(density).__name__}({', '.join(details)})"
-
-
-def class_means(means: Any) -> AnyArray:
-    means = parameter(means, "means")
-    if means.ndim != 2 or not means.size:
-        raise ValueError(
-            f"means has shape {means.shape}, but must be (classes, features): "
-            "two classes with one feature are [[4.0], [7.0]]"
-        )
-    return means
+    def _details(self) -> tuple[str, ...]:
+        return ("shared covariance" if self.shared else "a covariance per class",)
 
 
 def cholesky_and_inverse(cov: AnyArray) -> tuple[AnyArray, AnyArray]:

@@ -6,14 +6,16 @@ else is derived relative to it, so a column's offset costs no digits.
 
 import itertools
 import math
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.scipy.special import gammaincc
 from jaxtyping import Array, Float
 
 from jbayes.arrays import AnyArray, matmul, namespace
-from jbayes.densities.base import CheckedKernel
+from jbayes.densities.base import CheckedKernel, Kernel, Observed
 
 # Past this many features one row fills the vector units, and transposing a tile no longer pays.
 _MOST_TRANSPOSED_FEATURES = 32
@@ -71,7 +73,7 @@ class Linear(CheckedKernel):
     def width(self) -> int:
         return 2 * sum(self.weights.shape)
 
-    def __call__(self, x: Float[Array, "T d"]) -> Float[Array, "C T"]:
+    def __call__(self, x: Float[Array, "T d"], observed: Observed = None) -> Float[Array, "C T"]:
         if self.weights.size <= _MOST_FUSED_WEIGHTS:
             return ((x - self.centre) * self.weights[:, None]).sum(-1) + self.constants[:, None]
         if x.shape[1] <= _MOST_TRANSPOSED_FEATURES:
@@ -82,8 +84,31 @@ class Linear(CheckedKernel):
         return (abs(x - self.centre) * self.sensitivity).sum(1)[None] + self.floor
 
 
-class Distance(CheckedKernel):
+class Measured(NamedTuple):
+    """Over a row's observed features: its squared Mahalanobis distances, the log normalisers, and their number."""
+
+    squared: Float[Array, "C T"]
+    constants: Float[Array, "#C #T"]
+    n_observed: AnyArray
+
+
+class Normal(Kernel):
     """A constant minus half the squared Mahalanobis distance, for each class."""
+
+    def measure(self, x: Float[Array, "T d"], observed: Observed = None) -> Measured:
+        raise NotImplementedError
+
+    def __call__(self, x: Float[Array, "T d"], observed: Observed = None) -> Float[Array, "C T"]:
+        squared, constants, _ = self.measure(x, observed)
+        return constants - 0.5 * squared
+
+    def tails(self, x: Float[Array, "T d"], observed: Observed = None) -> Float[Array, "C T"]:
+        squared, _, n_observed = self.measure(x, observed)
+        return jnp.where(n_observed > 0, gammaincc(jnp.maximum(n_observed, 1) / 2, squared / 2), 1)
+
+
+class Distance(Normal, CheckedKernel):
+    """For complete rows."""
 
     leaf_names = ("centre", "constants", "spread", "reach", "whitening", "shifts")
     centre: AnyArray
@@ -98,13 +123,16 @@ class Distance(CheckedKernel):
         """For rows from which the centre has been subtracted."""
         raise NotImplementedError
 
-    def __call__(self, x: Float[Array, "T d"]) -> Float[Array, "C T"]:
-        return self.constants[:, None] - 0.5 * self.squared_distances(x - self.centre)
+    def measure(self, x: Float[Array, "T d"], observed: Observed = None) -> Measured:
+        return Measured(self.squared_distances(x - self.centre), self.constants[:, None], x.shape[1])
 
     def rounding(self, x: Float[Array, "T d"], scores: Float[Array, "C T"]) -> Float[Array, "C T"]:
-        squared = 2 * abs(self.constants[:, None] - scores)
+        return self.rounding_at(2 * abs(self.constants[:, None] - scores)) + abs(scores)
+
+    def rounding_at(self, squared: Float[Array, "C T"]) -> Float[Array, "C T"]:
+        """The rounding error of half these squared distances."""
         error = self.spread[:, None] * squared + self.reach[:, None] * jnp.sqrt(squared + 1)
-        return _growth(len(self.centre)) * error + abs(scores)
+        return _growth(len(self.centre)) * error
 
     def _set_full(
         self, means: AnyArray, cov: AnyArray, whitening: AnyArray, constants: AnyArray, dtype: np.dtype

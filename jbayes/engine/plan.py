@@ -10,7 +10,7 @@ _CPU_TILE_BYTES = 128 << 10
 _CPU_CHUNK_BYTES = 8 << 20
 # Below this the matrix products are too thin; above it nothing more is gained.
 _CPU_TILE_ROWS = (128, 2048)
-_ACCELERATOR_TILE_BYTES = 68 << 20
+_LARGEST_TILE_BYTES = 68 << 20
 
 _CPU_OPTIONS: dict[str, Any] = {
     "xla_cpu_prefer_vector_width": 512,
@@ -29,8 +29,10 @@ def tile_rows(width: int, dtype: np.dtype) -> int:
     """Rows in a tile, when the work on one row touches `width` numbers."""
     row_bytes = width * dtype.itemsize
     if not on_cpu():
-        return max(_ACCELERATOR_TILE_BYTES // row_bytes, 1)
-    rows = int(np.clip(_CPU_TILE_BYTES // row_bytes, *_CPU_TILE_ROWS))
+        return max(_LARGEST_TILE_BYTES // row_bytes, 1)
+    rows = min(int(np.clip(_CPU_TILE_BYTES // row_bytes, *_CPU_TILE_ROWS)), _LARGEST_TILE_BYTES // row_bytes)
+    if rows < 16:
+        return max(rows, 1)
     # An odd number of 64-byte lines, so that a tile's columns do not compete for the same cache sets.
     return (rows // 16 | 1) * 16
 

@@ -1,7 +1,7 @@
 """Host data as rows that can be read a chunk at a time, whatever their layout."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -32,7 +32,19 @@ class Scattered:
         return self._array[np.unravel_index(flat, self._batch)]
 
 
-Rows = np.ndarray | Columns | Scattered
+class Combined:
+    """Rows computed cell by cell from other rows, as they are read."""
+
+    def __init__(self, function: Callable[..., np.ndarray], *sources: "Rows") -> None:
+        self._function, self._sources = function, sources
+        self.shape: tuple[int, ...] = sources[0].shape
+        self.dtype = self[slice(0, 0)].dtype
+
+    def __getitem__(self, rows: slice | np.ndarray) -> np.ndarray:
+        return self._function(*(source[rows] for source in self._sources))
+
+
+Rows = np.ndarray | Columns | Scattered | Combined
 
 
 def as_rows(array: np.ndarray, batch_ndim: int) -> Rows:
@@ -47,6 +59,23 @@ def is_column_major(rows: Rows) -> bool:
     if isinstance(rows, np.ndarray):
         return rows.ndim == 2 and rows.shape[0] > 1 and 0 < abs(rows.strides[0]) < abs(rows.strides[1])
     return isinstance(rows, Columns)
+
+
+def take_rows(rows: Rows, indices: np.ndarray) -> np.ndarray:
+    """`rows[indices]`, laid out by rows."""
+    if isinstance(rows, np.ndarray) and rows.flags.c_contiguous:
+        return rows.take(indices, axis=0)
+    return np.ascontiguousarray(rows[indices])
+
+
+def put_rows(array: np.ndarray, where: slice | np.ndarray, values: np.ndarray) -> None:
+    """`array[where] = values`, for an array laid out by rows."""
+    if isinstance(where, slice) or array.ndim == 1:
+        array[where] = values
+    else:
+        # NumPy scatters a row much faster as one opaque item.
+        row = np.dtype((np.void, array.strides[0]))
+        array.view(row)[:, 0][where] = np.ascontiguousarray(values, array.dtype).view(row)[:, 0]
 
 
 def copy_rows(rows: Rows, span: slice, out: np.ndarray) -> None:

@@ -31,44 +31,59 @@ class Estimated(NamedTuple):
     singular: AnyArray
     # For each feature: whether it was given the same law in every class.
     ignored: AnyArray
+    # For each feature: the variance toward which covariances are shrunk.
+    target: AnyArray
 
 
-def estimate(moments: Moments, kind: str, ddof: float, shrinkage: float | str, pooling: float) -> Estimated:
-    """`kind` is "lda", "qda" or "naive"."""
-    xp, counts, means, scatter = lift(moments.counts, moments.means, moments.scatter)
-    if kind == "naive" and not moments.diagonal:
-        scatter = _diagonal(scatter)
-    freedom = xp.maximum(counts - ddof, 0)
-    pooled = _divide(scatter.sum(0), freedom.sum())
+def estimate(
+    moments: Moments,
+    kind: str,
+    ddof: float,
+    shrinkage: AnyArray | None,
+    pooling: float,
+    ignore: AnyArray = False,
+    weak: AnyArray = False,
+) -> Estimated:
+    """`kind` is "lda", "qda" or "naive". `shrinkage` is one amount, one for each covariance, or None for automatic.
+
+    The features that `ignore` marks are ignored, and the covariances that `weak` marks count as singular.
+    """
+    moments = moments.diagonals() if kind == "naive" else moments
+    xp, counts, measured, means, scatter = lift(moments.counts, moments.feature_counts, moments.means, moments.scatter)
+    freedom = xp.maximum((measured if kind == "naive" else counts[:, None, None]) - ddof, 0)
+    pooled = _divide(scatter.sum(0), freedom.sum(0))
     if kind == "lda":
         cov = pooled[None]
     else:
-        own = _divide(scatter, freedom.reshape(-1, *[1] * pooled.ndim))
-        cov = (1 - pooling) * own + pooling * pooled if pooling else own
+        cov = _divide(scatter, freedom)
+        cov = (1 - pooling) * cov + pooling * pooled if pooling else cov
     within = pooled if kind == "naive" else _diagonal(pooled)
-    centre, offsets = _grand_mean(counts, means)
-    total = within + matmul(counts, offsets**2) / counts.sum()
+    centre, offsets = grand_mean(measured, means)
+    total = within + _divide((measured * offsets**2).sum(0), measured.sum(0))
 
     ignored = total == 0
-    if shrinkage == 0:
+    if shrinkage is not None and not np.any(shrinkage):
         ignored = xp.zeros_like(ignored)
     elif kind != "naive":
-        ignored |= _redundant(pooled, counts, offsets, ignored)
+        ignored |= ignore | _redundant(pooled, counts, offsets, ignored)
     common = xp.where(total > 0, total, xp.where(centre != 0, centre**2, 1))
-    means = xp.where(ignored, centre, means)
+    # A class in which a feature was never measured gets the law of all classes together.
+    unknown = ignored | (measured == 0)
+    means = xp.where(unknown, centre, means)
     target = xp.where(ignored, common, xp.where(within > 0, within, _separating_variances(means, within)))
 
     if kind == "naive":
-        cov = xp.where(ignored, common, cov)
-        singular = cov <= 0
+        cov = xp.where(unknown, common, cov)
+        singular, toward = cov <= 0, target
     else:
         cov = xp.where(ignored | ignored[:, None], xp.diag(common), cov)
-        singular, target = _is_singular(cov)[:, None, None], xp.diag(target)
-    amount = xp.where(singular, AUTO_SHRINKAGE, 0.0) if shrinkage == "auto" else xp.full(singular.shape, shrinkage)
-    amount = amount.astype(cov.dtype)
-    cov = (1 - amount) * cov + amount * target
+        singular, toward = (is_singular(cov) | weak)[:, None, None], xp.diag(target)
+    given = 0.0 if shrinkage is None else np.reshape(shrinkage, (-1, *[1] * (cov.ndim - 1)))
+    amount = xp.where(singular & (shrinkage is None), AUTO_SHRINKAGE, given).astype(cov.dtype)
     flat = (len(cov), -1)
-    return Estimated(means, cov, amount.reshape(flat).max(1), (singular & (amount == 0)).reshape(flat).any(1), ignored)
+    still_singular = (singular & (amount == 0)).reshape(flat).any(1)
+    shrunk = (1 - amount) * cov + amount * toward
+    return Estimated(means, shrunk, amount.reshape(flat).max(1), still_singular, ignored, target)
 
 
 def to_density(estimated: Estimated, kind: str) -> Gaussian | DiagonalGaussian:
@@ -86,11 +101,13 @@ def _divide(values: AnyArray, by: AnyArray) -> AnyArray:
     return xp.where(by > 0, values / xp.where(by > 0, by, 1), 0)
 
 
-def _grand_mean(counts: AnyArray, means: AnyArray) -> tuple[AnyArray, AnyArray]:
+def grand_mean(measured: AnyArray, means: AnyArray) -> tuple[AnyArray, AnyArray]:
     """The mean of all rows, and the class means less it: exactly 0 for a constant feature."""
-    steps = means - means[0]
-    shift = matmul(counts, steps) / counts.sum()
-    return means[0] + shift, steps - shift
+    xp = namespace(measured, means)
+    origin = xp.take_along_axis(means, measured.argmax(0)[None], 0)[0]
+    steps = xp.where(measured > 0, means - origin, 0)
+    shift = _divide((measured * steps).sum(0), measured.sum(0))
+    return origin + shift, steps - shift
 
 
 def _separating_variances(means: AnyArray, within: AnyArray) -> AnyArray:
@@ -114,9 +131,10 @@ def _negligible(eigenvalues: AnyArray) -> Any:
     return namespace(eigenvalues).maximum(noise, 1e-12)
 
 
-def _is_singular(cov: AnyArray) -> AnyArray:
+def is_singular(cov: AnyArray, below: float = 0.0) -> AnyArray:
+    """Whether the least eigenvalue of the correlations is negligible, or `below` this."""
     eigenvalues = namespace(cov).linalg.eigvalsh(_correlations(cov))
-    return eigenvalues[..., 0] < _negligible(eigenvalues)
+    return (eigenvalues[..., 0] < _negligible(eigenvalues)) | (eigenvalues[..., 0] < below)
 
 
 def _redundant(pooled: AnyArray, counts: AnyArray, offsets: AnyArray, constant: AnyArray) -> AnyArray:
@@ -124,7 +142,7 @@ def _redundant(pooled: AnyArray, counts: AnyArray, offsets: AnyArray, constant: 
     xp = namespace(pooled, counts, offsets)
     stand_in = xp.diag(constant.astype(pooled.dtype))
     # With too few rows every feature is a combination of others, by accident.
-    suspect = _is_singular((pooled + stand_in)[None])[0] & (counts.sum() > (~constant).sum())
+    suspect = is_singular((pooled + stand_in)[None])[0] & (counts.sum() > (~constant).sum())
     if xp is np and not suspect:
         return constant
     total = pooled + matmul(offsets.T * counts, offsets) / counts.sum()

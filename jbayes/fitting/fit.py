@@ -1,7 +1,8 @@
-"""`fit`: labelled rows, or their moments, to a classifier."""
+"""`fit`: labelled rows, or their summary, to a classifier."""
 
-import numbers
+import dataclasses
 import warnings
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple, overload
 
@@ -9,11 +10,14 @@ import numpy as np
 
 from jbayes.arrays import AnyArray, namespace
 from jbayes.classifier import Classifier
-from jbayes.fitting import covariances
-from jbayes.fitting.moments import Moments, moments
-from jbayes.labels import listing
-
-DENSITIES = ("lda", "qda", "naive")
+from jbayes.fitting.covariances import AUTO_SHRINKAGE
+from jbayes.fitting.families import covariance_of, fit_density
+from jbayes.fitting.moments import Moments, holds_tracers, moments
+from jbayes.fitting.normal import marginal_moments
+from jbayes.fitting.sample import read_sample
+from jbayes.fitting.settings import DENSITIES, LEDOIT_WOLF, Settings, split_options
+from jbayes.fitting.summary import Summary, rows_needed, summarize_sample
+from jbayes.labels import Label, listing, loosely
 
 
 class FitWarning(UserWarning):
@@ -24,11 +28,13 @@ class FitDetails(NamedTuple):
     """What a fit did beyond the textbook estimate.
 
     Attributes:
+        counts: (C,), the rows of each class, or their total weight.
         shrinkage: (C,), how far each class's covariance was moved toward the pooled variances.
         ignored: (d,), true for the constant and redundant features, which have the same law in every class.
         n_incomplete, n_unlabelled: the rows left out for a missing feature, or for having no label.
     """
 
+    counts: AnyArray
     shrinkage: AnyArray
     ignored: AnyArray
     n_incomplete: AnyArray
@@ -47,122 +53,138 @@ def fit(
     density: str = "qda",
     *,
     weights: Any = None,
-    ddof: float = 1,
-    shrinkage: float | str = "auto",
-    pooling: float = 0.0,
     classes: Iterable[Any] | None = None,
     features: Iterable[Any] | None = None,
     details: bool = False,
     **options: Any,
 ) -> Classifier | tuple[Classifier, FitDetails]:
-    """Fit class densities, and priors unless they are given.
+    """Fit class densities, and priors unless they are given. Rows with missing features are used too.
 
     Args:
-        x: an array (n, d), a frame, or `Moments`.
+        x: an array (n, d), a frame, `Moments` or a `Summary`.
         y, weights: a value for each row, or the name of a column. Weights are frequencies.
-        density: "lda" (one covariance), "qda" (one for each class) or "naive" (independent features).
-        ddof: a class's scatter is divided by its count less this; 0 gives the maximum-likelihood estimate.
-        shrinkage: s in (1 - s) cov + s diag(pooled variances). "auto" is 0 for a healthy covariance and 0.1
-            for a singular one. Unless it is 0, constant and redundant features are also made harmless.
-        pooling: p in (1 - p) cov + p pooled covariance, from QDA (0) to LDA (1).
+        density: "lda" (one covariance), "qda" (one for each class), "naive" (independent features: normal for
+            numbers, categorical for text), "mixture", "student", "kernel", "bernoulli", "multinomial", "poisson"
+            or "categorical".
         classes: the classes in order; by default the sorted labels. Traced labels need it.
         features: the frame's columns to use, or names for the array's.
         details: also return `FitDetails`, in place of a `FitWarning`.
-        options: `priors`, `loss`, `reject_cost` and `actions`, as for `Classifier`.
+
+    Options:
+        ddof=1: a class's scatter is divided by its count less this; 0 gives the maximum-likelihood estimate.
+        shrinkage="auto": s in (1 - s) cov + s diag(pooled variances), or "ledoit-wolf". "auto" is 0 for a healthy
+            covariance and 0.1 for a singular one. Unless it is 0, constant and redundant features are made harmless.
+        pooling=0.0: p in (1 - p) cov + p pooled covariance, from QDA (0) to LDA (1).
+        smoothing=1.0: added to every count.
+        categorical: for "naive", number columns to take as categories.
+        components, starts=4, seed=0: a mixture's size, or the sizes among which BIC chooses for each class (by
+            default 1 to 5), and how many random starts each size gets.
+        df: the degrees of freedom for "student"; by default fitted for each class.
+        bandwidth: for "kernel"; by default Scott's rule for each class and feature.
+        priors, loss, reject_cost, actions: as for `Classifier`.
 
     >>> import jbayes as jb
     >>> model = jb.fit([[3.0], [5.0], [6.0], [8.0]], ["salmon", "salmon", "bass", "bass"], "lda")
     >>> model.classes, model.density.cov
     (('bass', 'salmon'), array([[2.]]))
     """
-    check_options(density, ddof, shrinkage, pooling)
-    if not isinstance(x, Moments):
-        if y is None:
-            raise ValueError("fit needs y: the label of each row, or the name of the label column")
-        summary = moments(x, y, weights, classes=classes, features=features, diagonal=density == "naive")
-    elif any(value is not None for value in (y, weights, features)):
-        raise ValueError("moments hold their labels, weights and features already: call fit(moments, density=...)")
-    elif x.diagonal and density != "naive":
-        raise ValueError(f"{density!r} needs full moments, and these were made with diagonal=True")
+    settings, policy = split_options(density, options)
+    if isinstance(x, Moments | Summary):
+        if any(value is not None for value in (y, weights, features)):
+            raise ValueError("a summary holds its labels, weights and features already: call fit(summary, density=...)")
+        summary = _checked(x, settings, classes)
+    elif y is None:
+        raise ValueError("fit needs y: the label of each row, or the name of the label column")
+    elif holds_tracers(x, y, weights):
+        traced = moments(x, y, weights, classes=classes, features=features, diagonal=density == "naive")
+        summary = _checked(traced, settings, None)
     else:
-        summary = x if classes is None else x.with_classes(classes)
-    if not summary.traced:
-        _check_counts(summary, ddof)
-
-    estimated = covariances.estimate(summary, density, ddof, shrinkage, pooling)
-    xp = namespace(summary)
-    if summary.traced:
-        unusable = estimated.singular | (summary.counts <= 0)
-        estimated = estimated._replace(means=xp.where(unusable[:, None], xp.nan, estimated.means))
-    elif estimated.singular.any():
-        which = "the pooled covariance" if density == "lda" else _covariance_of(summary, estimated.singular)
-        raise ValueError(f"{which} is singular, and shrinkage is 0: leave shrinkage at 'auto', or drop features")
-    if options.get("priors") is None:
-        options["priors"] = summary.counts / summary.counts.sum()
-    model = Classifier(
-        covariances.to_density(estimated, density),
-        classes=summary.classes,
-        features=summary.features,
-        **options,
-    )
-    amounts = xp.broadcast_to(estimated.shrinkage, summary.counts.shape)
-    report = FitDetails(amounts, estimated.ignored, summary.n_incomplete, summary.n_unlabelled)
+        sample = read_sample(x, y, weights, classes, features, settings.categorical_features())
+        summary = summarize_sample(sample, settings)
+    model, report = fit_summary(summary, settings, policy)
     if details:
         return model, report
-    if not summary.traced and (said := notes(model, report, automatic=shrinkage == "auto")):
+    if not summary.moments.traced and (said := notes(model, report, settings)):
         warnings.warn("; ".join(said), FitWarning, stacklevel=2)
     return model
 
 
-def notes(model: Classifier, details: FitDetails, automatic: bool) -> list[str]:
-    """`details` in words. Shrinkage is news only if it was `automatic`."""
+def _checked(given: Moments | Summary, settings: Settings, classes: Iterable[Any] | None) -> Summary:
+    """A summary that was not made for this fit, if it holds what the fit needs."""
+    summary = Summary(given, given.features) if isinstance(given, Moments) else given
+    density, own = settings.density, summary.moments
+    if own.traced and (density not in ("lda", "qda", "naive") or settings.shrinkage == LEDOIT_WOLF):
+        raise ValueError("only 'lda', 'qda' and 'naive' fits trace, and not with Ledoit-Wolf shrinkage")
+    lacks_rows = rows_needed(settings) == "all" and summary.holds != "all"
+    lacks_products = own.diagonal and density in ("lda", "qda")
+    if density == "categorical":
+        wrong_kinds = own.means.shape[1] > 0
+    else:
+        wrong_kinds = bool(summary.level_counts) and density != "naive"
+    if lacks_rows or lacks_products or wrong_kinds:
+        raise ValueError(
+            f"this summary does not hold what {density!r} needs: make it with jb.summarize and the same options"
+        )
+    return summary if classes is None else dataclasses.replace(summary, moments=own.with_classes(classes))
+
+
+def fit_summary(summary: Summary, settings: Settings, policy: dict[str, Any]) -> tuple[Classifier, FitDetails]:
+    marginals = marginal_moments(summary)
+    if not marginals.traced:
+        _check_counts(marginals, settings.ddof if "ddof" in DENSITIES[settings.density] else 0)
+    fitted, counts, xp = fit_density(summary, marginals, settings), marginals.counts, namespace(marginals)
+    if policy.get("priors") is None:
+        policy = policy | {"priors": counts / counts.sum()}
+    details = FitDetails(
+        counts,
+        xp.broadcast_to(fitted.shrinkage, counts.shape),
+        xp.broadcast_to(fitted.ignored, (summary.n_features,)),
+        marginals.n_incomplete + fitted.n_incomplete,
+        marginals.n_unlabelled,
+    )
+    return Classifier(fitted.density, classes=marginals.classes, features=summary.features, **policy), details
+
+
+def notes(model: Classifier, details: FitDetails, settings: Settings) -> list[str]:
+    """`details` in words."""
     said = []
     if details.n_unlabelled:
         said.append(f"left out {details.n_unlabelled:,} row(s) with no label")
     if details.n_incomplete:
         said.append(f"left out {details.n_incomplete:,} row(s) with a missing feature")
+    if alike := _look_alike(model.classes):
+        said.append(f"the labels {listing(alike)} look alike, and are taken as different classes")
     if details.ignored.any():
         names = model.features or range(model.n_features)
         ignored = [names[index] for index in np.flatnonzero(details.ignored)]
         said.append(f"feature {listing(ignored)} is constant or a combination of others, and is ignored")
-    if automatic and details.shrinkage.any():
+    if settings.shrinkage == "auto" and details.shrinkage.any():
         said.append(
-            f"{_covariance_of(model, details.shrinkage)} was singular, and is shrunk "
-            f"{covariances.AUTO_SHRINKAGE:.0%} toward the pooled variances"
+            f"{covariance_of(model.classes, details.shrinkage)} was singular, and is shrunk "
+            f"{AUTO_SHRINKAGE:.0%} toward the pooled variances"
         )
     return said
 
 
-def _covariance_of(owner: Classifier | Moments, marked: np.ndarray) -> str:
-    return f"the covariance of class {listing([owner.classes[index] for index in np.flatnonzero(marked)])}"
+def _look_alike(classes: tuple[Label, ...]) -> list[Label]:
+    """Words that differ only in case, outer spaces or Unicode form. Single letters may well be meant to."""
+    counts = Counter(map(loosely, classes))
+    return [label for label in classes if counts[loosely(label)] > 1 and len(loosely(label)) > 1]
 
 
-def check_options(density: str, ddof: float, shrinkage: float | str, pooling: float) -> None:
-    def within(value: Any, most: float) -> bool:
-        return isinstance(value, numbers.Real) and 0 <= float(value) <= most
-
-    if not isinstance(density, str) or density not in DENSITIES:
-        raise ValueError(f"density is {density!r}, but must be one of {listing(DENSITIES)}")
-    if not within(ddof, np.finfo(float).max):
-        raise ValueError(f"ddof is {ddof!r}, but must be a number of 0 or more")
-    if shrinkage != "auto" and not within(shrinkage, 1):
-        raise ValueError(f"shrinkage is {shrinkage!r}, but must be 'auto' or a number from 0 to 1")
-    if not within(pooling, 1):
-        raise ValueError(f"pooling is {pooling!r}, but must be a number from 0 to 1")
-
-
-def _check_counts(summary: Moments, ddof: float) -> None:
-    counts = np.asarray(summary.counts)
-    left_out = f"{summary.n_incomplete:,} with a missing feature and {summary.n_unlabelled:,} with no label"
+def _check_counts(marginals: Moments, ddof: float) -> None:
+    counts = np.asarray(marginals.counts)
+    left_out = f"after leaving out {marginals.n_unlabelled:,} with no label"
+    if marginals.n_incomplete:
+        left_out += f" and {marginals.n_incomplete:,} with a missing feature"
     if not counts.any():
-        raise ValueError(f"there are no rows to fit, after leaving out {left_out}")
-    if empty := [label for label, count in zip(summary.classes, counts, strict=True) if not count]:
-        raise ValueError(f"class {listing(empty)} has no rows to fit, after leaving out {left_out}")
-    if not np.isfinite(summary.scatter).all():
+        raise ValueError(f"there are no rows to fit, {left_out}")
+    if empty := [label for label, count in zip(marginals.classes, counts, strict=True) if not count]:
+        raise ValueError(f"class {listing(empty)} has no rows to fit, {left_out}")
+    if not np.isfinite(marginals.scatter).all():
         raise ValueError("the variance of a feature overflows float64: rescale it, or correct its extreme values")
-    varied = np.asarray(summary.scatter).reshape(len(counts), -1).any(1)
-    if (short := varied & (counts <= ddof)).any():
+    if (short := np.any(marginals.scatter, axis=1) & (counts <= ddof)).any():
         raise ValueError(
-            f"class {summary.classes[short.argmax()]!r} has a total weight of {counts[short.argmax()]:g}, no more "
+            f"class {marginals.classes[short.argmax()]!r} has a total weight of {counts[short.argmax()]:g}, no more "
             f"than ddof={ddof}: weights are frequencies, so scale them up or pass ddof=0"
         )

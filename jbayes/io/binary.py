@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 
 from jbayes.engine.workers import spans
 from jbayes.io.source import Batch, Source, position_names
+from jbayes.tables import is_categorical
 
 _CELLS_PER_BATCH = 1 << 22
 
@@ -24,6 +25,9 @@ class ParquetSource(Source):
             self._schema, self.n_rows = file.schema_arrow, file.metadata.num_rows
         self.names = self._schema.names
 
+    def holds_categories(self, position: int) -> bool:
+        return is_categorical(self._schema.types[position])
+
     def batches(self, numbers: Sequence[int], others: Sequence[int]) -> Iterator[Batch]:
         needed = list(dict.fromkeys(self.names[i] for i in (*numbers, *others)))
         with pq.ParquetFile(self.path, buffer_size=1 << 16, pre_buffer=False) as file:
@@ -37,6 +41,9 @@ class ArrowSource(Source):
         self.path = path
         self._file = pa.ipc.open_file(pa.memory_map(str(path)))
         self.names = self._file.schema.names
+
+    def holds_categories(self, position: int) -> bool:
+        return is_categorical(self._file.schema.types[position])
 
     def batches(self, numbers: Sequence[int], others: Sequence[int]) -> Iterator[Batch]:
         stored = map(self._file.get_batch, range(self._file.num_record_batches))

@@ -27,19 +27,13 @@ class Policy(Config):
         return {name: getattr(self, name) for name in self.model_fields_set & set(Policy.model_fields)}
 
 
-class DensityConfig(Config):
-    model_config = ConfigDict(extra="allow")
-    family: str
-
-
 class ModelConfig(Policy):
-    density: DensityConfig
+    density: dict[str, Any]
     classes: list[Any] | None = None
     features: list[str] | None = None
 
     def build(self) -> Classifier:
-        density = build_density(self.density.family, self.density.model_extra or {})
-        return Classifier(density, classes=self.classes, features=self.features, **self.options())
+        return Classifier(build_density(self.density), classes=self.classes, features=self.features, **self.options())
 
 
 Schema = TypeVar("Schema", bound=Config)

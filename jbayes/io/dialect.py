@@ -144,11 +144,11 @@ def _has_header(table: list[list[str]], options: TextOptions, expected: Sequence
     if any(not _NUMBER.fullmatch(name) for name in names & wanted) or (len(wanted) > 2 and wanted <= names):
         return True
 
-    def holds_numbers(column: int) -> bool:
-        cells = [cells[column] for cells in below if cells[column] not in options.missing]
-        return not below or 2 * sum(bool(_NUMBER.fullmatch(cell)) for cell in cells) > len(cells)
-
-    tops = [cell for column, cell in enumerate(first) if cell not in options.missing and holds_numbers(column)]
+    tops = [
+        cell
+        for column, cell in enumerate(first)
+        if cell not in options.missing and (not below or number_share(below, column, options) > 0.5)
+    ]
     numbers = [cell for cell in tops if _NUMBER.fullmatch(cell)]
     counts_up = len(numbers) > 2 and numbers == [str(index) for index in range(len(numbers))]
     if counts_up or (below and 0 < len(numbers) < len(tops)):
@@ -156,6 +156,12 @@ def _has_header(table: list[list[str]], options: TextOptions, expected: Sequence
     if not tops:
         return not any(cell in options.missing or _NUMBER.fullmatch(cell) for cell in first)
     return not numbers
+
+
+def number_share(rows: list[list[str]], column: int, options: TextOptions) -> float:
+    """The share of a column's filled cells that are numbers; NaN if none is filled."""
+    cells = [row[column] for row in rows if column < len(row) and row[column] not in options.missing]
+    return sum(bool(_NUMBER.fullmatch(cell)) for cell in cells) / len(cells) if cells else float("nan")
 
 
 def decimal_mark(dialect: Dialect, columns: Sequence[int]) -> str:

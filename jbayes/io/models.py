@@ -6,16 +6,23 @@ import os
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 import safetensors
 import safetensors.numpy
 
 from jbayes.classifier import Classifier
 from jbayes.io.atomic import replacing
-from jbayes.io.families import build_density, family_name
+from jbayes.io.families import build_density, describe_density
 
 FORMAT_VERSION = 1
-_DENSITY = "density."
+
+
+def describe(model: Classifier) -> dict[str, Any]:
+    """The arguments that build the model, under the keys of a TOML model."""
+    names = {"classes": model.classes, "actions": model.loss_actions, "features": model.features}
+    policy = {"priors": model.priors, "loss": model.loss, "reject_cost": model.reject_cost}
+    return names | policy | {"density": describe_density(model.density)}
 
 
 def save(model: Classifier, path: str | os.PathLike[str]) -> None:
@@ -25,15 +32,19 @@ def save(model: Classifier, path: str | os.PathLike[str]) -> None:
     path = Path(path)
     if _is_toml(path):
         raise ValueError(f"cannot save as {path}: a .toml model is written by hand, so use a name such as model.jbayes")
-    description = {"version": FORMAT_VERSION, "family": family_name(model.density)}
-    description |= {"classes": model.classes, "actions": model.loss_actions, "features": model.features}
-    leaves = {_DENSITY + name: getattr(model.density, name) for name in model.density.leaf_names}
-    leaves |= {"priors": model.priors, "loss": model.loss, "reject_cost": model.reject_cost}
-    # safetensors scrambles an array that is not C-contiguous.
-    arrays = {name: np.array(leaf, "<f8", order="C") for name, leaf in leaves.items() if leaf is not None}
+    arrays: dict[str, np.ndarray] = {}
+
+    def stored(value: Any) -> Any:
+        if not isinstance(value, np.ndarray | np.floating | jax.Array):
+            return value
+        # safetensors scrambles an array that is not C-contiguous.
+        arrays[name := str(len(arrays))] = np.array(value, "<f8", order="C")
+        return {"tensor": name}
+
+    description = {"version": FORMAT_VERSION, "model": jax.tree.map(stored, describe(model))}
     text = json.dumps(description)
     # A model that an optimiser has made invalid must fail now, and not when it is loaded.
-    _build(json.loads(text), arrays)
+    _build(json.loads(text)["model"], arrays)
     with replacing(path) as temporary:
         temporary.write_bytes(safetensors.numpy.save(arrays, {"jbayes": text, "sha256": _checksum(text, arrays)}))
 
@@ -77,20 +88,17 @@ def _read(path: Path) -> Classifier:
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         if metadata.get("sha256") != _checksum(metadata["jbayes"], arrays):
             raise ValueError("the file is damaged (its checksum does not match): copy or fit it again")
-        return _build(description, arrays)
+        return _build(description["model"], arrays)
     except (safetensors.SafetensorError, json.JSONDecodeError, KeyError, TypeError) as error:
         raise ValueError(f"the file is damaged, or is not a jbayes model ({error})") from None
 
 
 def _build(description: dict[str, Any], arrays: dict[str, np.ndarray]) -> Classifier:
-    parameters = {name.removeprefix(_DENSITY): array for name, array in arrays.items() if name.startswith(_DENSITY)}
-    return Classifier(
-        build_density(description["family"], parameters),
-        priors=arrays["priors"],
-        loss=arrays["loss"],
-        reject_cost=arrays.get("reject_cost"),
-        **{name: description[name] for name in ("classes", "actions", "features")},
-    )
+    def is_tensor(value: Any) -> bool:
+        return isinstance(value, dict) and "tensor" in value
+
+    arguments = jax.tree.map(lambda v: arrays[v["tensor"]] if is_tensor(v) else v, description, is_leaf=is_tensor)
+    return Classifier(build_density(arguments.pop("density")), **arguments)
 
 
 def _checksum(text: str, arrays: dict[str, np.ndarray]) -> str:

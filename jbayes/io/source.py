@@ -29,6 +29,10 @@ class Source:
         """At least one batch. Columns at the positions `others` come as they are stored."""
         raise NotImplementedError
 
+    def holds_categories(self, position: int) -> bool:
+        """Whether a column holds something other than numbers."""
+        return False
+
     def labels(self, column: pa.Array) -> pa.Array:
         """One of `Batch.others` as labels, with nulls where there is none."""
         return column

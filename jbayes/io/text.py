@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -10,7 +11,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from jbayes.io.dialect import MISSING, SPACES, TextOptions, decimal_mark, detect, is_blank, open_text, records
+from jbayes.io.dialect import (
+    MISSING,
+    SPACES,
+    TextOptions,
+    decimal_mark,
+    detect,
+    is_blank,
+    number_share,
+    open_text,
+    records,
+)
 from jbayes.io.source import Batch, Source, position_names
 
 _BLOCK_BYTES = 4 << 20
@@ -57,8 +68,15 @@ class TextSource(Source):
                 [unguard_formulas(block[i]) for i in others],
             )
 
+    def holds_categories(self, position: int) -> bool:
+        # A column that is mostly numbers stays one, so that a stray word in it is reported.
+        return number_share(self._dialect.sample, position, self._options) <= 0.5
+
     def labels(self, column: pa.Array) -> pa.Array:
-        return self._cleaned(column)
+        encoded = self._cleaned(column).dictionary_encode()
+        # An accent may be stored with its letter or apart from it.
+        composed = [unicodedata.normalize("NFC", text) for text in encoded.dictionary.to_pylist()]
+        return pa.array(composed, pa.string()).take(encoded.indices)
 
     def _cleaned(self, column: pa.Array) -> pa.Array:
         column = pc.utf8_trim_whitespace(column)
@@ -147,9 +165,11 @@ class TextSource(Source):
         if set(value) & set(";\t|"):
             remedy = "pass --delimiter if the columns are split wrongly"
         elif set(value) & set(".,"):
-            remedy = f"correct it, or pass --decimal if the decimal mark is not {mark!r}"
+            remedy = f"write it with no units or thousands separators, or pass --decimal if the mark is not {mark!r}"
+        elif self.holds_categories(position):
+            remedy = "leave the column out with --ignore, or fit categories with --density naive"
         else:
-            remedy = "correct it, name it with --missing, or leave the column out with --ignore"
+            remedy = "correct it, or name it with --missing"
         raise ValueError(f"line {line}, column {name}: {value[:80]!r} is not a number: {remedy}")
 
 

@@ -1,0 +1,129 @@
+"""Parzen windows: a normal bump on every training row."""
+
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from jbayes.arrays import AnyArray, lift, matmul, namespace, parameter, probabilities, require, safe_log, traced_dtype
+from jbayes.densities.base import Family, Kernel, Observed, check_not_stacked
+from jbayes.densities.normal_kernels import centred
+from jbayes.densities.normal_marginals import HALF_LOG_2PI
+from jbayes.pytree import is_traced
+
+_BLOCK_POINTS = 64
+
+
+class KernelDensity(Family):
+    """`points` holds each class's rows, (n_j, d), and `weights` their shares of the class, equal by default.
+
+    `bandwidth` is the bumps' standard deviation: one number, (d,) or (C, d). Every point is summed, so the cost of
+    a row grows with their number.
+    """
+
+    leaf_names = ("bandwidth", "points", "weights")
+    constraints: ClassVar = {"bandwidth": "positive"}
+    bandwidth: AnyArray
+    points: tuple[AnyArray, ...]
+    weights: tuple[AnyArray, ...]
+
+    def __init__(self, points: Iterable[Any], bandwidth: Any, weights: Iterable[Any] | None = None) -> None:
+        points = tuple(parameter(own, f"points[{index}]") for index, own in enumerate(points))
+        shapes = [own.shape for own in points]
+        if len({shape[1:] for shape in shapes}) != 1 or not all(len(shape) == 2 and all(shape) for shape in shapes):
+            raise ValueError(f"points have shapes {shapes}, but each class's must be (rows, features)")
+        shares = [np.full(len(own), 1 / len(own)) for own in points] if weights is None else weights
+        shares = [parameter(own, f"weights[{index}]") for index, own in enumerate(shares)]
+        if [own.shape for own in shares] != [shape[:1] for shape in shapes]:
+            raise ValueError(f"weights have shapes {[own.shape for own in shares]}, but the points have {shapes}")
+        bandwidth, full = parameter(bandwidth, "bandwidth"), (len(points), shapes[0][1])
+        if bandwidth.shape not in ((), full[1:], full):
+            raise ValueError(f"bandwidth has shape {bandwidth.shape}, but must be one number, {full[1:]} or {full}")
+        if not is_traced(bandwidth):
+            require(bandwidth > 0, bandwidth, "bandwidth", "it must be positive")
+        self._set(
+            bandwidth=parameter(namespace(bandwidth).broadcast_to(bandwidth, full), "bandwidth"),
+            points=points,
+            weights=tuple(probabilities(own, f"weights[{index}]") for index, own in enumerate(shares)),
+        )
+
+    def _blocks(self) -> tuple[Any, AnyArray, AnyArray, np.ndarray]:
+        """The namespace; the points and their weights in equal blocks, each of one class; and the blocks' classes."""
+        check_not_stacked(self.bandwidth, 2, "bandwidth")
+        xp, _, *lifted = lift(self.bandwidth, *self.points, *self.weights)
+        spare = [-len(own) % _BLOCK_POINTS for own in self.points]
+        points = xp.concatenate([xp.pad(own, ((0, n), (0, 0)), "edge") for own, n in zip(lifted, spare, strict=False)])
+        weights = xp.concatenate([xp.pad(own, (0, n)) for own, n in zip(lifted[len(spare) :], spare, strict=True)])
+        owners = np.repeat(
+            np.arange(len(spare), dtype=np.int32), [-(-len(own) // _BLOCK_POINTS) for own in self.points]
+        )
+        return xp, points.reshape(-1, _BLOCK_POINTS, self.n_features), weights.reshape(-1, _BLOCK_POINTS), owners
+
+    def _derive_kernel(self, dtype: np.dtype, relative: bool, missing: int) -> Kernel:
+        xp, points, weights, owners = self._blocks()
+        return _ParzenKernel(points, safe_log(weights), owners, xp.asarray(lift(self.bandwidth)[1]), dtype)
+
+    def sample(self, key: Array, y: Int[Array, " n"]) -> Float[Array, "n d"]:
+        point_key, noise_key = jax.random.split(key)
+        _, points, weights, owners = self._blocks()
+        dtype = traced_dtype(self.bandwidth)
+        # Each class's weights sum to 1, so class j takes up the running total from j to j + 1.
+        chosen = jnp.searchsorted(jnp.asarray(weights.cumsum()), y + 1 - jax.random.uniform(point_key, y.shape, dtype))
+        first = jnp.asarray(np.searchsorted(owners, np.arange(self.n_classes)) * _BLOCK_POINTS)[y]
+        chosen = jnp.clip(chosen, first, first + jnp.array([len(own) - 1 for own in self.points])[y])
+        noise = jax.random.normal(noise_key, (len(y), self.n_features), dtype)
+        return jnp.asarray(points).reshape(-1, self.n_features)[chosen] + noise * jnp.asarray(self.bandwidth)[y]
+
+    def marginal(self, indices: Int[AnyArray, " k"]) -> "KernelDensity":
+        xp = namespace(self, indices)
+        points = [xp.asarray(own)[:, indices] for own in self.points]
+        return KernelDensity(points, xp.asarray(self.bandwidth)[:, indices], self.weights)
+
+    def _details(self) -> tuple[str, ...]:
+        return (f"{sum(own.shape[-2] for own in self.points):,} points",)
+
+
+class _ParzenKernel(Kernel):
+    leaf_names = ("centre", "points", "log_weights", "owners", "scales")
+    centre: AnyArray
+    # Centred, and in units of their class's bandwidth.
+    points: AnyArray
+    log_weights: AnyArray
+    owners: AnyArray
+    scales: AnyArray
+
+    def __init__(
+        self, points: AnyArray, log_weights: AnyArray, owners: np.ndarray, bandwidth: AnyArray, dtype: np.dtype
+    ) -> None:
+        centre, offsets = centred(points.reshape(-1, points.shape[-1]), dtype)
+        scaled = offsets.reshape(points.shape) / bandwidth[owners][:, None]
+        self._set(centre=centre, points=scaled, log_weights=log_weights, owners=owners, scales=1 / bandwidth)
+
+    @property
+    def width(self) -> int:
+        return _BLOCK_POINTS + 2 * sum(self.scales.shape)
+
+    def __call__(self, x: Float[Array, "T d"], observed: Observed = None) -> Float[Array, "C T"]:
+        columns, scales = (x - self.centre).T, jnp.asarray(self.scales)
+        # A finite floor in place of -inf, so that no step of the running sum has a NaN gradient.
+        lowest = np.finfo(x.dtype).min / 4
+
+        @jax.checkpoint
+        def add_block(totals: Array, block: tuple[Array, Array, Array]) -> tuple[Array, None]:
+            points, log_weights, owner = block
+            steps = columns * scales[owner][:, None] - points[..., None]
+            steps = steps if observed is None else jnp.where(observed.T, steps, 0)
+            terms = jnp.maximum(log_weights[:, None] - 0.5 * (steps**2).sum(1), lowest)
+            return totals.at[owner].set(jnp.logaddexp(totals[owner], jax.nn.logsumexp(terms, axis=0))), None
+
+        empty = jnp.full((len(scales), len(x)), lowest, x.dtype)
+        totals, _ = lax.scan(add_block, empty, (self.points, self.log_weights, self.owners))
+        log_scales = jnp.log(scales) - HALF_LOG_2PI
+        constants = (
+            log_scales.sum(1, keepdims=True) if observed is None else matmul(log_scales, observed.T.astype(x.dtype))
+        )
+        return jnp.where(totals > lowest, totals + constants, -jnp.inf)

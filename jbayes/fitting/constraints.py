@@ -1,0 +1,100 @@
+"""Free parameters for a model, of which every value gives a valid one.
+
+They are changes from the given model in its own units, so all start at 0, one learning rate suits them all, and
+weight decay pulls back toward that model.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jbayes.arrays import AnyArray, lift, matmul
+from jbayes.classifier import Classifier
+from jbayes.densities.base import Family, as_tree, from_tree
+from jbayes.densities.independent import Independent
+
+# The most that a logarithm may change, so that no step can underflow a probability or a variance.
+_MOST_LOG_CHANGE = 15.0
+# Correlations stay this far from 1, in the starting covariance's whitened units.
+_JITTER = 1e-4
+
+Build = Callable[[Any], Any]
+
+
+def _bounded(xp: Any, change: AnyArray, most: float = _MOST_LOG_CHANGE) -> AnyArray:
+    return most * xp.tanh(change / most)
+
+
+def _positive(start: AnyArray, change: AnyArray) -> AnyArray:
+    xp, start, change = lift(start, change)
+    return start * xp.exp(_bounded(xp, change))
+
+
+def _simplex(start: AnyArray, change: AnyArray) -> AnyArray:
+    odds = _positive(start, change)
+    return odds / odds.sum(-1, keepdims=True)
+
+
+def _probability(start: AnyArray, change: AnyArray) -> AnyArray:
+    odds = _positive(start, change)
+    return odds / (odds + (1 - start))
+
+
+def _covariance(start: AnyArray, change: AnyArray) -> AnyArray:
+    root = lift(start)[0].linalg.cholesky(lift(start)[1])
+    xp, root, change = lift(root, change)
+    eye = xp.eye(root.shape[-1], dtype=root.dtype)
+    scales = xp.exp(_bounded(xp, xp.diagonal(change, axis1=-2, axis2=-1), _MOST_LOG_CHANGE / 5))
+    factor = scales[..., None] * (eye + xp.tril(_bounded(xp, change), -1))
+    inner = matmul(factor, factor.mT)
+    inner = (inner + _JITTER * inner * eye) / (1 + _JITTER)
+    return matmul(matmul(root, inner), root.mT)
+
+
+TRANSFORMS = {"positive": _positive, "simplex": _simplex, "probability": _probability, "covariance": _covariance}
+
+
+def _free_density(density: Any) -> tuple[Any, Build]:
+    if isinstance(density, Independent):
+        changes, builds = zip(*map(_free_density, density.parts), strict=True)
+        return changes, lambda new: Independent(
+            [build(own) for build, own in zip(builds, new, strict=True)], density.columns
+        )
+    if not isinstance(density, Family):
+        # Nothing is known of a user's leaves, so they are taken to be free already.
+        return as_tree(density), from_tree
+
+    deviations: Any = getattr(density, "deviations", None)
+
+    def transform(kind: str) -> Callable[[AnyArray, AnyArray], AnyArray]:
+        return TRANSFORMS[kind] if kind != "location" else lambda start, change: start + deviations() * change
+
+    def build(new: dict[str, Any]) -> Family:
+        moved = {
+            name: jax.tree.map(transform(kind), start[name], new[name]) for name, kind in density.constraints.items()
+        }
+        return type(density)(**start | moved)
+
+    start = density.arguments()
+    return {name: jax.tree.map(jnp.zeros_like, start[name]) for name in density.constraints}, build
+
+
+def unconstrain(model: Classifier) -> tuple[dict[str, Any], Callable[[dict[str, Any]], Classifier]]:
+    """`params, build`: a pytree for any optax optimiser, and the differentiable function from it to a model.
+
+    Covariances stay positive definite and probabilities stay probabilities, with zeros still zero. The loss is
+    held fixed.
+
+    >>> import jbayes as jb
+    >>> params, build = jb.unconstrain(jb.Classifier(jb.Gaussian([[4.0], [7.0]], [[1.0]]), priors=[0.4, 0.6]))
+    >>> build(params).priors
+    array([0.4, 0.6])
+    """
+    density, build_density = _free_density(model.density)
+
+    def build(params: dict[str, Any]) -> Classifier:
+        return model.replace(density=build_density(params["density"]), priors=_simplex(model.priors, params["priors"]))
+
+    return {"density": density, "priors": jnp.zeros_like(model.priors)}, build

@@ -1,0 +1,120 @@
+"""Refining a model by gradient descent on its decisions, in place of its fit to each class."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jbayes.arrays import safe_log
+from jbayes.classifier import Classifier
+from jbayes.decisions import INVALID
+from jbayes.engine.rows import take_rows
+from jbayes.engine.workers import spans
+from jbayes.fitting.constraints import unconstrain
+from jbayes.scoring import model_rows, score_rows
+from jbayes.tables import UNLABELLED, encode_labels, open_data, per_row, row_weights
+
+_NUMBERS_PER_CALL = 1 << 21
+_LEARNING_RATE = 0.02
+_DEFAULT_STEPS = 2000
+
+
+def train(
+    key: jax.Array,
+    model: Classifier,
+    x: Any,
+    y: Any,
+    *,
+    objective: str = "log_loss",
+    optimizer: optax.GradientTransformation | None = None,
+    epochs: int | None = None,
+    batch_size: int = 256,
+    weights: Any = None,
+) -> tuple[Classifier, np.ndarray]:
+    """Refine the densities and priors on a labelled array or frame, in float64 minibatches.
+
+    Args:
+        objective: "log_loss", the mean of -log P(y|x); or "risk", the mean loss of a softened Bayes rule, which
+            takes each action with odds inverse to its regret.
+        optimizer: any optax optimiser. The default is Adam, with a rate that decays from 0.02 to 0.
+        epochs: passes over the rows; by default enough for 2,000 steps, and at most 100.
+
+    Returns:
+        The model, and the mean objective during each epoch.
+    """
+    if objective not in ("log_loss", "risk"):
+        raise ValueError(f"objective is {objective!r}, but must be 'log_loss' or 'risk'")
+    if batch_size < 1 or (epochs is not None and epochs < 1):
+        raise ValueError(f"batch_size is {batch_size} and epochs {epochs}, but both must be 1 or more")
+    if objective == "risk" and np.isinf(model.loss_matrix).any():
+        raise ValueError("the risk objective needs finite losses: replace inf with a large number to train")
+    data = open_data(x)
+    rows = model_rows(model, data, (y, weights))
+    codes, _ = encode_labels(per_row(data, y, "y", rows.shape[0]), model.classes)
+    frequencies = row_weights(data, weights, len(codes))
+    frequencies = np.ones(len(codes)) if frequencies is None else frequencies
+    scored = score_rows(model, rows, {"decision", "n_missing"})
+    usable = np.flatnonzero((codes != UNLABELLED) & (frequencies > 0))
+    if not len(usable):
+        raise ValueError("there are no labelled rows to train on")
+    if len(invalid := usable[scored["decision"][usable] == INVALID]):
+        raise ValueError(f"row {invalid[0]} is not finite, or is impossible under every class: correct it or drop it")
+    frequencies = frequencies / frequencies[usable].mean()
+    batch_size = min(batch_size, len(usable))
+    n_batches = -(-len(usable) // batch_size)
+    epochs = epochs or min(-(-_DEFAULT_STEPS // n_batches), 100)
+    optimizer = optimizer or optax.adam(optax.cosine_decay_schedule(_LEARNING_RATE, epochs * n_batches))
+    rng = np.random.default_rng(np.asarray(jax.random.bits(key, (4,), np.uint32)))
+
+    with jax.enable_x64(True):
+        params, build = unconstrain(model)
+        run = _compiled_steps(build, optimizer, objective, masked=bool(scored["n_missing"][usable].any()))
+        state, history = (params, optimizer.init(params)), np.zeros(epochs)
+        # The last batch is filled with rows that have no weight.
+        counted = (np.arange(n_batches * batch_size) < len(usable)).reshape(n_batches, batch_size)
+        for epoch in range(epochs):
+            order = np.resize(rng.permutation(usable), counted.shape)
+            for span in spans(n_batches, _NUMBERS_PER_CALL // (batch_size * model.n_features) + 1):
+                picked = order[span]
+                batches = take_rows(rows, picked.ravel()).astype(np.float64).reshape(*picked.shape, -1)
+                state, total = run(state, (batches, codes[picked], frequencies[picked] * counted[span]))
+                history[epoch] += float(total) * batch_size / len(usable)
+            if not np.isfinite(history[epoch]):
+                raise ValueError(
+                    f"the objective is {history[epoch]} in epoch {epoch}: a row is impossible under its own class "
+                    "(fit with smoothing), or the learning rate is too high"
+                )
+        return build(jax.tree.map(np.asarray, state[0])), history
+
+
+def _compiled_steps(build: Any, optimizer: Any, objective: str, masked: bool) -> Any:
+    def mean_objective(params: Any, x: jax.Array, y: jax.Array, weights: jax.Array) -> jax.Array:
+        model = build(params)
+        log_posterior = model.log_posterior(x, observed=~jnp.isnan(x) if masked else None)
+        if objective == "log_loss":
+            values = -jnp.take_along_axis(log_posterior, y[:, None], 1)[:, 0]
+        else:
+            values = _softened_loss(log_posterior, model.loss_matrix, y)
+        return (weights * values).mean()
+
+    def step(state: Any, batch: Any) -> tuple[Any, jax.Array]:
+        params, inner = state
+        value, gradient = jax.value_and_grad(mean_objective)(params, *batch)
+        updates, inner = optimizer.update(gradient, inner, params)
+        return (optax.apply_updates(params, updates), inner), value
+
+    @jax.jit
+    def run(state: Any, batches: Any) -> tuple[Any, jax.Array]:
+        state, values = jax.lax.scan(step, state, batches)
+        return state, values.sum()
+
+    return run
+
+
+def _softened_loss(log_posterior: jax.Array, loss: np.ndarray, y: jax.Array) -> jax.Array:
+    # The floor keeps an action with no regret at all from making infinite odds.
+    terms = jnp.maximum(safe_log(loss - loss.min(0)) + log_posterior[:, None], -1e3)
+    choice = jax.nn.softmax(-jax.nn.logsumexp(terms, axis=2))
+    return (choice * jnp.asarray(loss).T[y]).sum(1)

@@ -1,0 +1,86 @@
+"""A small model of each family, with its log-likelihood by SciPy over any set of features."""
+
+import numpy as np
+from scipy import special, stats
+
+import jbayes as jb
+
+rng = np.random.default_rng(0)
+C, D, M = 3, 4, 2
+MEANS = rng.normal(size=(C, M, D))
+ROOTS = rng.normal(size=(C, M, D, 3 * D))
+COV = ROOTS @ ROOTS.mT / (3 * D)
+VARIANCES = rng.uniform(0.5, 2, (C, D))
+SHARES = np.array([[0.3, 0.7], [1, 0], [0.5, 0.5]])
+DF = np.array([2.5, 6, 40])
+P = rng.uniform(0.1, 0.9, (C, D))
+SIMPLEX = rng.dirichlet(np.full(D, 3), C)
+LEVELS = [(0, 1), ("a", "b", "c"), (7, -2, 3.5), (False, True)]
+VALUES = [[0, 1], [0, 1, 2], [7, -2, 3.5], [0, 1]]
+TABLES = [rng.dirichlet(np.full(len(own), 3), C) for own in LEVELS]
+POINTS = [rng.normal(size=(n, D)) for n in (5, 64, 100)]
+POINT_WEIGHTS = [rng.dirichlet(np.ones(len(own))) for own in POINTS]
+
+
+def _normal(x, kept, mean, cov):
+    return stats.multivariate_normal(mean[kept], cov[np.ix_(kept, kept)]).logpdf(x[kept])
+
+
+def _categorical(x, kept, j):
+    return sum(np.log(TABLES[i][j, VALUES[i].index(x[i])]) for i in kept)
+
+
+def _mixed(x, kept, j):
+    numbers = [i for i in kept if i in (0, 3)]
+    return _categorical(x, [i for i in kept if i in (1, 2)], j) + (
+        (numbers and _normal(x, numbers, MEANS[j, 0], COV[j, 0])) or 0
+    )
+
+
+FAMILIES = {
+    "lda": (jb.Gaussian(MEANS[:, 0], COV[0, 0]), lambda x, k, j: _normal(x, k, MEANS[j, 0], COV[0, 0])),
+    "qda": (jb.Gaussian(MEANS[:, 0], COV[:, 0]), lambda x, k, j: _normal(x, k, MEANS[j, 0], COV[j, 0])),
+    "naive": (
+        jb.DiagonalGaussian(MEANS[:, 0], VARIANCES),
+        lambda x, k, j: _normal(x, k, MEANS[j, 0], np.diag(VARIANCES[j])),
+    ),
+    "mixture": (
+        jb.GaussianMixture(SHARES, MEANS, COV),
+        lambda x, k, j: special.logsumexp([_normal(x, k, MEANS[j, m], COV[j, m]) for m in range(M)], b=SHARES[j]),
+    ),
+    "student": (
+        jb.StudentT(MEANS[:, 0], COV[:, 0], DF),
+        lambda x, k, j: stats.multivariate_t(MEANS[j, 0, k], COV[j, 0][np.ix_(k, k)], DF[j]).logpdf(x[k]),
+    ),
+    "bernoulli": (jb.Bernoulli(P), lambda x, k, j: stats.bernoulli.logpmf(x[k], P[j, k]).sum()),
+    "poisson": (jb.Poisson(5 * P), lambda x, k, j: stats.poisson.logpmf(x[k], 5 * P[j, k]).sum()),
+    "multinomial": (
+        jb.Multinomial(SIMPLEX, trials=30),
+        lambda x, k, j: stats.multinomial.logpmf(x[k], int(x[k].sum()), SIMPLEX[j, k] / SIMPLEX[j, k].sum()),
+    ),
+    "categorical": (jb.Categorical(TABLES, LEVELS), _categorical),
+    "kernel": (
+        jb.KernelDensity(POINTS, P, POINT_WEIGHTS),
+        lambda x, k, j: special.logsumexp(stats.norm.logpdf(x[k], POINTS[j][:, k], P[j, k]).sum(1), b=POINT_WEIGHTS[j]),
+    ),
+    "independent": (
+        jb.Independent(
+            [jb.Gaussian(MEANS[:, 0, ::3], COV[:, 0, ::3, ::3]), jb.Categorical(TABLES[2:0:-1], LEVELS[2:0:-1])],
+            [[0, 3], [2, 1]],
+        ),
+        _mixed,
+    ),
+}
+PRIORS = np.array([0.2, 0.3, 0.5])
+
+
+def model_of(name):
+    return jb.Classifier(FAMILIES[name][0], priors=PRIORS, features=list("abcd"))
+
+
+def log_likelihood(name, x, observed=True):
+    def one(row, seen):
+        kept = np.flatnonzero(seen).tolist()
+        return [FAMILIES[name][1](row, kept, j) if kept else 0.0 for j in range(C)]
+
+    return np.array(list(map(one, np.asarray(x, np.float64), np.broadcast_to(observed, x.shape))))
