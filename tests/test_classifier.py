@@ -1,4 +1,5 @@
 import pickle
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -249,3 +250,10 @@ def test_a_density_needs_only_log_prob(array):
     assert_array_equal(jax.jit(jb.Classifier.decide)(model, x), [0, 0, jb.INVALID])
     with pytest.raises(ValueError, match="sample"):
         model.sample(jax.random.key(0), 1)
+
+
+def test_a_density_may_borrow_its_log_prob():
+    density = SimpleNamespace(n_classes=2, n_features=1, log_prob=LINE.log_prob)
+    model = jb.Classifier(density).replace(priors=[0.1, 0.9])
+    assert model.density is density
+    assert_allclose(model.posterior([5.5]), [0.1, 0.9])

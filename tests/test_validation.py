@@ -5,9 +5,8 @@ import numpy as np
 import optax
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy import special
+from scipy import optimize, special
 from sklearn.discriminant_analysis import QuadraticDiscriminantAnalysis
-from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import confusion_matrix, log_loss
 from sklearn.model_selection import PredefinedSplit, cross_val_predict
 
@@ -81,8 +80,8 @@ def test_training_lda_for_log_loss_reaches_logistic_regression():
     x, y = skewed(0, 4000)
     start = jb.fit(x, y, "lda")
     model, history = jb.train(KEY, start, x, y)
-    standard = (x - x.mean(0)) / x.std(0)
-    best = log_loss(y, LogisticRegression(C=1e9, tol=1e-10).fit(standard, y).predict_proba(standard))
+    signed = np.column_stack([(x - x.mean(0)) / x.std(0), np.ones(len(x))]) * (2 * y[:, None] - 1)
+    best = optimize.minimize(lambda w: -special.log_expit(signed @ w).mean(), np.zeros(4), tol=1e-8).fun
     assert log_loss(y, start.posterior(x)) > best + 1e-3
     assert log_loss(y, model.posterior(x)) == pytest.approx(best, abs=1e-5)
     assert history[-1] == pytest.approx(best, abs=1e-4)

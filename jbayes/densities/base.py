@@ -143,21 +143,32 @@ class RowByRow(Kernel):
         return scores.T.astype(x.dtype)
 
 
+class _ByIdentity:
+    """Makes any object hashable, and equal only to itself."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _ByIdentity) and self.value is other.value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+
 class Opaque(Pytree):
     """Carries a density that is not a pytree through JAX, as a constant."""
 
-    # A bound method hashes by its object's identity, even if the object is not hashable.
-    static_names = ("log_prob", "n_classes", "n_features")
-    log_prob: Any
-    n_classes: int
-    n_features: int
+    static_names = ("held",)
+    held: _ByIdentity
 
     def __init__(self, density: Density) -> None:
-        self._set(log_prob=density.log_prob, n_classes=density.n_classes, n_features=density.n_features)
+        self._set(held=_ByIdentity(density))
 
-    @property
-    def density(self) -> Density:
-        return getattr(self.log_prob, "__self__", self)
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("log_prob", "n_classes", "n_features"):
+            raise AttributeError(name)
+        return getattr(self.held.value, name)
 
 
 def as_tree(density: Any) -> Any:
@@ -171,7 +182,7 @@ def as_tree(density: Any) -> Any:
 
 
 def from_tree(tree: Any) -> Any:
-    return tree.density if isinstance(tree, Opaque) else tree
+    return tree.held.value if isinstance(tree, Opaque) else tree
 
 
 def optional_method(density: Any, name: str) -> Any:
