@@ -1,0 +1,45 @@
+"""Reading and running a study file."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import pyarrow as pa
+from pydantic import ConfigDict
+
+from jbayes.io.configs import Config, read_config
+from jbayes.labels import listing
+from jbayes.studies.base import Chart, Context, Study
+
+# By the name that a file gives as `kind`.
+KINDS: dict[str, type[Study]] = {}
+
+
+class StudyResults(NamedTuple):
+    """A study's `table`, and its `chart` for `jbayes.plot.draw`."""
+
+    title: str
+    table: pa.Table
+    chart: Chart
+
+
+class _Kind(Config):
+    model_config = ConfigDict(extra="ignore")
+    kind: str
+
+
+def run_study(path: str | os.PathLike[str], *, on_progress: Callable[[float], None] | None = None) -> StudyResults:
+    """Run a TOML study. `on_progress` is called with the share of the work done."""
+    path = Path(path)
+    if not path.is_file():
+        raise ValueError(f"there is no study file {path}")
+    try:
+        kind = read_config(path, _Kind).kind
+        if kind not in KINDS:
+            raise ValueError(f"kind is {kind!r}, but must be one of {listing(list(KINDS))}")
+        study = read_config(path, KINDS[kind])
+        results = study.run(Context(path.parent, on_progress or (lambda share: None)))
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+    return StudyResults(study.title or path.stem, *results)
