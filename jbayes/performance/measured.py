@@ -10,29 +10,21 @@ from jbayes.classifier import Classifier
 from jbayes.decisions import INVALID
 from jbayes.dispatch import on_host
 from jbayes.labels import listing
-from jbayes.performance.report import Estimate, proportion
+from jbayes.performance.report import Estimate, Report, proportion, wrong_cells
 from jbayes.scoring import model_rows
 from jbayes.tables import UNLABELLED, encode_labels, open_data, per_row, row_weights
 
 
 @dataclass(frozen=True)
-class Evaluation:
-    """How a model did on labelled rows.
+class Evaluation(Report[Estimate]):
+    """A `Report` from labelled rows. `confusion` is NaN for a class with no rows.
 
     Attributes:
-        error: the probability of naming a wrong class. A rejection is not an error. None if no action is a class.
-        risk: the mean loss.
-        action_rates: (A,), P(action).
-        confusion: (A, C), P(action | class); NaN for a class with no rows.
         counts: (A, C), the rows (or their weight) of each action and class.
         n, n_errors: the rows in `counts`, and those of them that name a wrong class.
         n_invalid, n_unlabelled: the rows left out for having no posterior, or no label.
     """
 
-    error: Estimate | None
-    risk: Estimate
-    action_rates: Estimate
-    confusion: Estimate
     counts: np.ndarray
     n: float
     n_errors: float
@@ -71,21 +63,30 @@ def summarise(model: Classifier, tallied: np.ndarray, priors: Any = None) -> Eva
         priors = policy.read_priors(priors, model.classes)
         if absent := [label for label, p, total in zip(model.classes, priors, totals, strict=True) if p and not total]:
             raise ValueError(f"class {listing(absent)} has no rows, so the sample cannot be reweighted to its prior")
-    named = np.array([-1 if index is None else index for index in model.action_classes])[:, None]
-    wrong = (named >= 0) & (named != np.arange(model.n_classes))
+    wrong = wrong_cells(model)
+    return Evaluation(
+        **vars(counted_report(counts, np.asarray(model.loss_matrix), wrong, priors)),
+        counts=counts,
+        n=counts.sum().item(),
+        n_errors=0 if wrong is None else counts[wrong].sum().item(),
+        n_invalid=n_invalid.item(),
+        n_unlabelled=n_unlabelled.item(),
+    )
+
+
+def counted_report(
+    counts: np.ndarray, loss: np.ndarray, wrong: np.ndarray | None, priors: np.ndarray | None = None
+) -> Report[Estimate]:
+    """The report for (A, C) counts of independent rows."""
+    totals = counts.sum(0)
     rates = [_mean(np.arange(len(counts))[:, None] == action, counts, priors) for action in range(len(counts))]
     with np.errstate(invalid="ignore"):
         confusion = proportion(counts / totals, totals)
-    return Evaluation(
-        error=_mean(wrong, counts, priors) if (named >= 0).any() else None,
-        risk=_mean(np.asarray(model.loss_matrix), counts, priors),
+    return Report(
+        error=None if wrong is None else _mean(wrong, counts, priors),
+        risk=_mean(loss, counts, priors),
         action_rates=Estimate(*map(np.array, zip(*rates, strict=True))),
         confusion=confusion,
-        counts=counts,
-        n=counts.sum().item(),
-        n_errors=counts[wrong].sum().item(),
-        n_invalid=n_invalid.item(),
-        n_unlabelled=n_unlabelled.item(),
     )
 
 

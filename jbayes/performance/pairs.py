@@ -21,7 +21,7 @@ Covariances = Float[Array, "... d d"]
 Priors = Float[Array, " 2"]
 
 
-def _log_volume(root: Array) -> Array:
+def log_volume(root: Array) -> Array:
     return jnp.log(jnp.diagonal(root, axis1=-2, axis2=-1)).sum(-1)
 
 
@@ -44,7 +44,7 @@ def ratio_form(means: Means, roots: Float[Array, "2 d d"]) -> QuadraticForm:
     basis, values, _ = jnp.linalg.svd(jnp.where(close, matrix + scale * identity, ratio), full_matrices=False)
     slopes = jnp.where(close, values - scale, (values - 1) * (values + 1))
     near_one = jnp.log1p(jnp.where(close, jnp.diagonal(excess), 0)).sum()
-    drift = jnp.where(close, near_one, _log_volume(ratio))
+    drift = jnp.where(close, near_one, log_volume(ratio))
     return QuadraticForm(matrix, gap, drift, jnp.ones_like(drift), slopes, basis)
 
 
@@ -68,7 +68,7 @@ def chernoff_exponent(means: Means, cov: Covariances, s: Array | float) -> Array
     if cov.ndim == 2:
         return s * (1 - s) / 2 * _squared_distance(means, jnp.linalg.cholesky(cov))
     roots = jnp.linalg.cholesky(jnp.stack([cov[0], cov[1], s * cov[0] + (1 - s) * cov[1]]))
-    volumes = _log_volume(roots)
+    volumes = log_volume(roots)
     spread = s * (volumes[2] - volumes[0]) + (1 - s) * (volumes[2] - volumes[1])
     return jnp.maximum(s * (1 - s) / 2 * _squared_distance(means, roots[2]) + spread, 0)
 
@@ -115,7 +115,7 @@ def kullback_leibler(means: Means, cov: Covariances, priors: Priors) -> Array:
     if cov.ndim == 2:
         return _squared_distance(means, roots) / 2
     excess = solve_triangular(roots[1], roots[0] - roots[1], lower=True)
-    spread = (excess**2).sum() / 2 + jnp.trace(excess) - (_log_volume(roots[0]) - _log_volume(roots[1]))
+    spread = (excess**2).sum() / 2 + jnp.trace(excess) - (log_volume(roots[0]) - log_volume(roots[1]))
     return _squared_distance(means, roots[1]) / 2 + jnp.maximum(spread, 0)
 
 

@@ -1,0 +1,112 @@
+"""A model and the truth that it is judged against, as bare arrays, so that names cause no recompilation."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float
+
+from jbayes.arrays import AnyArray, traced_dtype
+from jbayes.classifier import Classifier
+from jbayes.densities.base import check_not_stacked
+from jbayes.densities.diagonal import DiagonalGaussian
+from jbayes.densities.gaussian import Gaussian
+from jbayes.engine.workers import in_float64
+from jbayes.labels import listing
+from jbayes.pytree import is_traced
+
+
+class Normals(NamedTuple):
+    """Normal classes. `cov` is (d, d) and shared, or (C, d, d)."""
+
+    means: Float[AnyArray, "C d"]
+    cov: Float[AnyArray, "... d d"]
+
+    def roots(self) -> Float[jax.Array, "C d d"]:
+        return jnp.broadcast_to(jnp.linalg.cholesky(self.cov), (*self.means.shape, self.means.shape[1]))
+
+    def pick(self, classes: AnyArray) -> "Normals":
+        return Normals(self.means[classes], self.cov if self.cov.ndim == 2 else self.cov[classes])
+
+
+class NormalProblem(NamedTuple):
+    """The rule's classes, priors and loss, and the truth's. `truth` is None if the rule's own classes are true."""
+
+    rule: Normals
+    priors: Float[AnyArray, " C"]
+    loss: Float[AnyArray, "A C"]
+    truth: Normals | None
+    true_priors: Float[AnyArray, " C"]
+
+
+def is_normal(*models: Classifier | None) -> bool:
+    return all(model is None or isinstance(model.density, Gaussian | DiagonalGaussian) for model in models)
+
+
+def normals_of(model: Classifier) -> Normals:
+    density = model.density.to_gaussian() if isinstance(model.density, DiagonalGaussian) else model.density
+    check_not_stacked(density.means, 2, "means")
+    check_not_stacked(density.cov, 2 if density.shared else 3, "cov")
+    return Normals(density.means, density.cov)
+
+
+def priors_of(model: Classifier) -> Float[AnyArray, " C"]:
+    check_not_stacked(model.priors, 1, "priors")
+    priors = model.priors if is_traced(model.priors) else np.asarray(model.priors, np.float64)
+    return priors / priors.sum()
+
+
+def loss_of(model: Classifier) -> Float[AnyArray, "A C"]:
+    check_not_stacked(model.loss, 2, "loss")
+    check_not_stacked(model.reject_cost, 0, "reject_cost")
+    return model.loss_matrix
+
+
+def has_zero_one_loss(model: Classifier) -> bool:
+    """Whether the loss is known, before any tracing, to be 0-1 with the classes as actions."""
+    loss = loss_of(model)
+    in_order = model.action_classes == tuple(range(model.n_classes))
+    return in_order and not is_traced(loss) and np.array_equal(loss, 1 - np.eye(model.n_classes))
+
+
+def normal_problem(model: Classifier, truth: Classifier | None) -> NormalProblem:
+    true_normals = None if truth is None or truth.density is model.density else normals_of(truth)
+    return NormalProblem(normals_of(model), priors_of(model), loss_of(model), true_normals, priors_of(truth or model))
+
+
+def check_models(model: Classifier, truth: Classifier | None = None) -> None:
+    for name, value in (("model", model), ("truth", model if truth is None else truth)):
+        if not isinstance(value, Classifier):
+            raise ValueError(f"{name} is a {type(value).__name__}, but must be a Classifier: jb.Classifier(density)")
+    if truth is None:
+        return
+    if truth.classes != model.classes:
+        raise ValueError(
+            f"truth has the classes {listing(truth.classes)} and the model {listing(model.classes)}: they must "
+            "match, in order. Pass classes= when fitting, or rename them with replace(classes=...)"
+        )
+    named = truth.features is not None and model.features is not None
+    if truth.n_features != model.n_features or (named and truth.features != model.features):
+        theirs, ours = (listing(each.features) if named else each.n_features for each in (truth, model))  # type: ignore[arg-type]
+        raise ValueError(
+            f"truth and the model have different features ({theirs} against {ours}): "
+            "they must match, in order. Pick the model's with truth.subset(...)"
+        )
+
+
+def precisely(function: Callable[..., Any], *arguments: Any) -> Any:
+    """`function(*arguments)`: in float64 and as NumPy if they are concrete, else in the caller's trace and precision."""
+
+    def converted(xp: Any, dtype: np.dtype) -> Any:
+        return jax.tree.map(lambda leaf: xp.asarray(leaf, dtype if _is_float(leaf) else None), arguments)
+
+    if is_traced(arguments):
+        return function(*converted(jnp, traced_dtype(*filter(_is_float, jax.tree.leaves(arguments)))))
+    in_numpy = converted(np, np.dtype(np.float64))
+    return in_float64(lambda: jax.tree.map(lambda leaf: np.array(leaf)[()], function(*in_numpy)))
+
+
+def _is_float(leaf: AnyArray) -> bool:
+    return jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
