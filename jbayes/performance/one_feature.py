@@ -5,7 +5,6 @@ changes are measured in each true class.
 """
 
 import math
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +17,7 @@ from jbayes.decisions import first_least
 from jbayes.engine.tiles import map_tiles
 from jbayes.performance.logspace import log_masses, log_sum, normal_tails
 from jbayes.performance.problem import NormalProblem, Normals
+from jbayes.performance.roots import as_roots, bisect
 from jbayes.performance.two_classes import usable_costs
 
 # Under a general loss, the probes include this many values of the odds of each pair of classes.
@@ -81,17 +81,6 @@ class _Rule:
         return jnp.concatenate([crossings.ravel(), around.ravel()])
 
 
-def _bisect(is_past: Callable[[Array], Array], low: Array, high: Array) -> Array:
-    """The first point from `low` to `high` at which `is_past` holds."""
-
-    def halve(_: int, ends: tuple[Array, Array]) -> tuple[Array, Array]:
-        middle = (ends[0] + ends[1]) / 2
-        past = is_past(middle)
-        return jnp.where(past, ends[0], middle), jnp.where(past, middle, ends[1])
-
-    return lax.fori_loop(0, 2 * jnp.finfo(low.dtype).nmant, halve, (low, high))[1]
-
-
 def _dips(rule: _Rule, probes: Float[Array, " K"]) -> Array:
     """Where a rival comes nearest between two probes: it may win on an interval that holds neither."""
     n_actions, n_classes = rule.loss.shape
@@ -106,7 +95,7 @@ def _dips(rule: _Rule, probes: Float[Array, " K"]) -> Array:
 
     scores, actions = map_tiles(nearness, (probes[:-1], probes[1:]), n_actions * n_classes)
     cell, rival = jnp.divmod(lax.top_k(scores.ravel(), 4 * (n_actions + n_classes))[1], n_actions)
-    return _bisect(lambda x: rule.margin_and_slope(actions[cell], rival, x)[1] > 0, probes[cell], probes[cell + 1])
+    return bisect(lambda x: rule.margin_and_slope(actions[cell], rival, x)[1] > 0, probes[cell], probes[cell + 1])
 
 
 def _probes(rule: _Rule, truth: Normals) -> Array:
@@ -129,7 +118,7 @@ def _regions(rule: _Rule, probes: Array) -> tuple[Array, Array, Array]:
         x, action = state
         differs = (probes > x) & (probed != action)
         index = differs.argmax()
-        cut = _bisect(lambda x: rule.decide(x) != action, jnp.maximum(x, probes[index - 1])[None], probes[index][None])
+        cut = bisect(lambda x: rule.decide(x) != action, jnp.maximum(x, probes[index - 1])[None], probes[index][None])
         state = jnp.where(differs.any(), cut[0], jnp.inf), jnp.where(differs.any(), rule.decide(cut)[0], action)
         return state, state
 
@@ -138,14 +127,14 @@ def _regions(rule: _Rule, probes: Array) -> tuple[Array, Array, Array]:
 
 
 def _following(rule: _Rule, cuts: Array, actions: Array) -> Array:
-    """The cuts, with the derivatives that Newton's method gives them as roots of the margins."""
-    x = jnp.where(jnp.isfinite(cuts), cuts, lax.stop_gradient(rule.means[0]))
-    for _ in range(2):
-        margin, slope = rule.margin_and_slope(actions[:-1], actions[1:], x)
-        usable = jnp.isfinite(cuts) & jnp.isfinite(margin) & (slope != 0)
-        step = jnp.where(usable, margin, 0) / jnp.where(usable, slope, 1)
-        x -= step - lax.stop_gradient(step)
-    return jnp.where(jnp.isfinite(cuts), x, jnp.inf)
+    """The cuts, with the derivatives that they have as roots of the margins."""
+    found = jnp.isfinite(cuts)
+
+    def margins(x: Array) -> Array:
+        margin = rule.margin(actions[:-1], actions[1:], x)
+        return jnp.where(found & jnp.isfinite(margin), margin, 0)
+
+    return jnp.where(found, as_roots(margins, jnp.where(found, cuts, 0)), jnp.inf)
 
 
 def _log_interval_masses(cuts: Float[Array, " K"], truth: Normals) -> Float[Array, "K+1 C"]:
