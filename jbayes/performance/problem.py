@@ -15,6 +15,7 @@ from jbayes.densities.diagonal import DiagonalGaussian
 from jbayes.densities.gaussian import Gaussian
 from jbayes.engine.workers import in_float64
 from jbayes.labels import listing
+from jbayes.linalg import factorise
 from jbayes.pytree import is_traced
 
 
@@ -24,8 +25,12 @@ class Normals(NamedTuple):
     means: Float[AnyArray, "C d"]
     cov: Float[AnyArray, "... d d"]
 
+    def factors(self) -> tuple[Float[jax.Array, "C d d"], ...]:
+        """Each class's Cholesky factor, and its inverse."""
+        return tuple(jnp.broadcast_to(each, (*self.means.shape, self.means.shape[1])) for each in factorise(self.cov))
+
     def roots(self) -> Float[jax.Array, "C d d"]:
-        return jnp.broadcast_to(jnp.linalg.cholesky(self.cov), (*self.means.shape, self.means.shape[1]))
+        return self.factors()[0]
 
     def pick(self, classes: AnyArray) -> "Normals":
         return Normals(self.means[classes], self.cov if self.cov.ndim == 2 else self.cov[classes])

@@ -12,7 +12,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float
 
 from jbayes.arrays import AnyArray, matmul, safe_log
@@ -94,9 +93,9 @@ def _thresholds(problem: NormalProblem) -> tuple[Float[Array, "A C C-1"], Bool[A
     return jnp.where(((cost > 0) & allowed[:, None])[..., None], thresholds, -jnp.inf), (cost > 0) | ~allowed[:, None]
 
 
-def _tilts(means: Array, roots: Array, mean: Array, root: Array, thresholds: Array) -> tuple[Array, ...]:
+def _tilts(means: Array, whitening: Array, mean: Array, root: Array, thresholds: Array) -> tuple[Array, ...]:
     """For each threshold, s, the mean and the root of the tilt of N(mean, root root'), and the log of its mass."""
-    form = rule_form(means, roots, mean, root)
+    form = rule_form(means, whitening, mean, root)
     spectrum, axes = form.spectrum(), matmul(root, form.basis)
     most = jnp.clip(_MOST_DEVIATIONS / jnp.sqrt(spectrum.variance(spectrum.origin())), 4, _MOST_DEVIATIONS)
 
@@ -105,8 +104,8 @@ def _tilts(means: Array, roots: Array, mean: Array, root: Array, thresholds: Arr
         centre = at.s * spectrum.vector / at.diagonal
         shift = matmul(axes, centre)
         # The mass is read off the densities at the tilt's mean, where no large terms cancel.
-        white = solve_triangular(roots, (mean - means + shift)[..., None], lower=True)
-        scores = -pairs.log_volume(roots) - (white**2).sum((1, 2)) / 2
+        white = matmul(whitening, (mean - means + shift)[..., None])
+        scores = pairs.log_volume(whitening) - (white**2).sum((1, 2)) / 2
         log_mass = at.s * (scores[0] - scores[1]) - (centre**2 + jnp.log(at.diagonal)).sum() / 2
         return at.s, mean + shift, axes * lax.rsqrt(at.diagonal), log_mass
 
@@ -134,7 +133,7 @@ def _tilted_mixture(problem: NormalProblem, groups: Bool[Array, "G A"]) -> Propo
     both = np.stack(np.broadcast_arrays(others, np.arange(n_classes)[:, None]), -1)
     for_rivals = jax.vmap(_tilts, (0, 0, None, None, 1), 1)
     s, means, roots, log_masses = jax.vmap(for_rivals, (0, 0, 0, 0, 1), 1)(
-        rule.means[both], rule.roots()[both], truth.means, truth.roots(), levels
+        rule.means[both], rule.factors()[1][both], truth.means, truth.roots(), levels
     )
 
     chances = jnp.where(wanted, jnp.minimum(log_masses + s * levels, 0), -jnp.inf) + jnp.log(priors)[:, None]

@@ -12,6 +12,8 @@ from jbayes.classifier import Classifier
 _TAIL = 0.025
 # With both parameters above this a beta law is normal, and its quantiles would be slow to find.
 _NEARLY_NORMAL = 1e7
+# Below this the squares of the draws may have underflowed, and the variance with them.
+_LEAST_MEAN = 1e-15
 
 Figure = TypeVar("Figure")
 
@@ -78,4 +80,4 @@ def bounded_interval(mean: AnyArray, variance: AnyArray, count: AnyArray) -> tup
             beta = special.betaincinv(np.where(skewed, hits, 1), np.where(skewed, misses, 1), tail)
         return np.where(spread > 0, np.where(skewed, beta, normal), mean)
 
-    return np.minimum(end(0, _TAIL), mean), np.maximum(end(1, 1 - _TAIL), mean)
+    return np.where(mean < _LEAST_MEAN, 0, np.minimum(end(0, _TAIL), mean)), np.maximum(end(1, 1 - _TAIL), mean)

@@ -16,6 +16,7 @@ from jbayes.arrays import AnyArray, safe_log
 from jbayes.classifier import Classifier
 from jbayes.labels import listing
 from jbayes.performance import proposals, units, weighing
+from jbayes.performance.callbacks import call_numpy
 from jbayes.performance.counting import Counting, by_decision, check_all_valid
 from jbayes.performance.logspace import log_sum
 from jbayes.performance.measured import counted_report
@@ -96,12 +97,12 @@ def simulate(
     summary = functools.partial(_summary, method, float(np.finfo(dtype).tiny))
 
     def is_enough(totals: Totals) -> Any:
-        return units.on_host(lambda *given: _is_precise(summary(*given), rtol or 0), totals, terms)
+        return call_numpy(lambda *given: _is_precise(summary(*given), rtol or 0), totals, terms)
 
     totals = units.run(experiment, key, n, None if rtol is None else is_enough, on_progress, traced)
     if not traced:
         check_all_valid(totals.sums[1])
-    report = units.on_host(summary, totals, terms)
+    report = call_numpy(summary, totals, terms)
     fields = vars(_with_derivatives(report, totals, terms, model, truth) if traced else report) | {"n": totals.n}
     return Simulation(**fields if wrong is not None else fields | {"error": None, "log_error": None})
 

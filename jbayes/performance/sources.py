@@ -12,6 +12,7 @@ from jbayes.classifier import Classifier
 from jbayes.densities.diagonal import DiagonalGaussian
 from jbayes.performance import random_numbers
 from jbayes.performance.problem import is_normal, priors_of
+from jbayes.pytree import is_traced
 
 
 class Stream(NamedTuple):
@@ -64,4 +65,6 @@ def class_sources(truth: Classifier) -> Sources:
     if isinstance(density, DiagonalGaussian):
         return NormalSources(priors, density.means, lift(density.variances)[1] ** 0.5)
     roots = density.factors()[0]
-    return NormalSources(priors, density.means, roots[None] if density.shared else roots)
+    roots = roots[None] if density.shared else roots
+    uncorrelated = not is_traced(roots) and not np.tril(roots, -1).any()
+    return NormalSources(priors, density.means, np.diagonal(roots, 0, 1, 2) if uncorrelated else roots)

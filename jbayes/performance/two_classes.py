@@ -3,27 +3,28 @@
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float, Int
 
 from jbayes.arrays import matmul
+from jbayes.linalg import as_eigensystem, factorise, singly
 from jbayes.performance import contour, pairs
 from jbayes.performance.contour import QuadraticForm
 from jbayes.performance.logspace import log_masses, normal_tails, safe_sqrt
 from jbayes.performance.problem import NormalProblem, Normals
 
 
-def rule_form(means: Float[Array, "2 d"], roots: Float[Array, "2 d d"], mean: Array, root: Array) -> QuadraticForm:
+def rule_form(means: Float[Array, "2 d"], whitening: Float[Array, "2 d d"], mean: Array, root: Array) -> QuadraticForm:
     """log p(x|0) - log p(x|1) for x = mean + root z, as a form in z."""
-    stacked = jnp.concatenate([jnp.broadcast_to(root, roots.shape), (mean - means)[..., None]], axis=2)
-    white = solve_triangular(roots, stacked, lower=True)
+    stacked = jnp.concatenate([jnp.broadcast_to(root, whitening.shape), (mean - means)[..., None]], axis=2)
+    white = matmul(whitening, stacked)
     # A difference of squares as a product, so that equal terms cancel exactly.
     product = matmul((white[0] - white[1]).T, white[0] + white[1])
     gram = (product + product.T) / 2
-    volumes = pairs.log_volume(roots)
-    drift = volumes[1] - volumes[0] - gram[-1, -1] / 2
+    volumes = pairs.log_volume(whitening)
+    drift = volumes[0] - volumes[1] - gram[-1, -1] / 2
     matrix = gram[:-1, :-1]
-    return QuadraticForm(matrix, -gram[:-1, -1], drift, jnp.zeros_like(drift), *jnp.linalg.eigh(matrix))
+    slopes, basis = as_eigensystem(matrix, *singly(jnp.linalg.eigh, matrix))
+    return QuadraticForm(matrix, -gram[:-1, -1], drift, jnp.zeros_like(drift), slopes, basis)
 
 
 def _is_blind(rule: Normals) -> Bool[Array, ""]:
@@ -41,14 +42,14 @@ class RatioLaw:
         if rule.cov.ndim == 2:
             self.mean, self.deviation = _linear_moments(rule, truth or rule)
             return
-        roots = rule.roots()
+        roots, whitening = rule.factors()
         if truth is None:
             forms = jax.vmap(pairs.ratio_form)(
-                jnp.stack([rule.means, rule.means[::-1]]), jnp.stack([roots, roots[::-1]])
+                *(jnp.stack([each, each[::-1]]) for each in (rule.means, roots, whitening))
             )
             self.forms = jax.vmap(QuadraticForm.times)(forms, jnp.array([-1, 1], roots.dtype))
         else:
-            self.forms = jax.vmap(rule_form, (None, None, 0, 0))(rule.means, roots, truth.means, truth.roots())
+            self.forms = jax.vmap(rule_form, (None, None, 0, 0))(rule.means, whitening, truth.means, truth.roots())
         self.mean, self.deviation = jax.vmap(_moments)(lax.stop_gradient(self.forms))
 
     def log_tails(self, cuts: Float[Array, "K #2"]) -> tuple[Float[Array, "K 2"], Float[Array, "K 2"]]:
@@ -72,12 +73,12 @@ def _moments(form: QuadraticForm) -> tuple[Array, Array]:
 
 
 def _linear_moments(rule: Normals, truth: Normals) -> tuple[Array, Array]:
-    root = jnp.linalg.cholesky(rule.cov)
-    white_gap = solve_triangular(root, rule.means[0] - rule.means[1], lower=True)
+    whitening = factorise(rule.cov)[1]
+    white_gap = matmul(whitening, rule.means[0] - rule.means[1])
     if truth is rule:
         squared = (white_gap**2).sum()
         return jnp.stack([squared, -squared]) / 2, jnp.full(2, safe_sqrt(squared))
-    weights = solve_triangular(root, white_gap, lower=True, trans=1)
+    weights = matmul(white_gap, whitening)
     offsets = ((truth.means - rule.means[0]) + (truth.means - rule.means[1])) / 2
     return matmul(offsets, weights), safe_sqrt((matmul(weights, truth.roots()) ** 2).sum(-1))
 

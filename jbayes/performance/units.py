@@ -15,7 +15,6 @@ from jaxtyping import Array, Bool, Float
 from jbayes.engine import plan
 from jbayes.engine.workers import in_float64, map_units, spans
 from jbayes.performance import random_numbers
-from jbayes.performance.problem import with_dtype
 from jbayes.performance.sources import Sources, Stream
 from jbayes.pytree import is_traced
 
@@ -110,25 +109,6 @@ def unit_sums(experiment: Experiment, key: Array, index: Array, count: Array, mo
 @functools.cache
 def _compiled_unit() -> Callable[..., Sums]:
     return jax.jit(unit_sums, static_argnums=4, compiler_options=plan.compiler_options())
-
-
-def on_host(function: Callable[..., Any], *arguments: Any) -> Any:
-    """A NumPy function of float64 values, called from a trace if need be. Its result has no derivative."""
-
-    def call(*values: Any) -> Any:
-        return function(*with_dtype(jax.tree.map(np.asarray, values), np.dtype(np.float64)))
-
-    if not is_traced(arguments):
-        return call(*arguments)
-    arguments = lax.stop_gradient(arguments)
-    dtype = jnp.result_type(*jax.tree.leaves(arguments), float)
-
-    def narrowed(*values: Any) -> Any:
-        with np.errstate(over="ignore"):
-            return jax.tree.map(lambda leaf: np.asarray(leaf, dtype), call(*values))
-
-    like = narrowed(*jax.tree.map(lambda leaf: np.ones(np.shape(leaf), jnp.result_type(leaf)), arguments))
-    return jax.pure_callback(narrowed, like, *arguments, vmap_method="sequential")
 
 
 def run(
