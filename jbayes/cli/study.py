@@ -24,7 +24,7 @@ def study(
     from jbayes.studies.kinds import run_study
 
     table_path, plot_path = (Output(path, overwrite).checked([config]) for path in _output_paths(config, output))
-    with row_progress(100) as on_progress:
+    with row_progress(100, "%") as on_progress:
         title, table, chart = run_study(config, on_progress=lambda share: on_progress(round(100 * share)))
     table_path.parent.mkdir(parents=True, exist_ok=True)
     write_tables([table], table_path)

@@ -11,9 +11,17 @@ from pydantic import ConfigDict
 from jbayes.io.configs import Config, read_config
 from jbayes.labels import listing
 from jbayes.studies.base import Chart, Context, Study
+from jbayes.studies.replicates import LearningCurve, Peaking
+from jbayes.studies.sweeps import ModelComparison, RejectCostSweep, SnrSweep
 
 # By the name that a file gives as `kind`.
-KINDS: dict[str, type[Study]] = {}
+KINDS: dict[str, type[Study]] = {
+    "snr": SnrSweep,
+    "models": ModelComparison,
+    "reject_cost": RejectCostSweep,
+    "learning_curve": LearningCurve,
+    "peaking": Peaking,
+}
 
 
 class StudyResults(NamedTuple):

@@ -1,0 +1,115 @@
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from jbayes.cli.options import AsJson, ModelPath, Policy, with_option_groups
+from jbayes.cli.terminal import note, number, print_json, print_table, row_progress, say
+
+if TYPE_CHECKING:
+    from jbayes.classifier import Classifier
+    from jbayes.performance.comparison import Comparison
+
+_SAMPLES, _MOST_SAMPLES = 1e6, 1e10
+# Below this the error is printed from its logarithm.
+_LEAST_PRINTED = 1e-300
+
+
+@with_option_groups
+def error(
+    model_path: ModelPath,
+    policy: Policy,
+    n: Annotated[
+        float | None, Option("-n", metavar="N", help="How many samples. [default: 1e6; with --rtol, at most 1e10]")
+    ] = None,
+    rtol: Annotated[float | None, Option(help="Stop at this relative half-width: 0.01 is 1%.")] = None,
+    method: Annotated[str, Option(help="auto, count, conditional or importance.")] = "auto",
+    truth: Annotated[Path | None, Option(metavar="MODEL", help="The model that the data really come from.")] = None,
+    seed: Annotated[int | None, Option(min=0, max=2**32 - 1, help="[default: random, and printed]")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Print analytic p(e) and risk beside a simulation.
+
+    Example: jbayes error configs/fish.toml -n 1e8
+    """
+    import secrets
+
+    import jax
+    import numpy as np
+
+    from jbayes.io.models import load
+    from jbayes.performance.comparison import compare
+
+    model, true_model = policy.load(model_path), None if truth is None else load(truth)
+    n = n if n is not None else _SAMPLES if rtol is None else _MOST_SAMPLES
+    seed = secrets.randbits(32) if seed is None else seed
+    with row_progress(int(n) if rtol is None and math.isfinite(n) else None) as on_progress:
+        key = jax.random.key(np.uint32(seed))
+        both = compare(key, model, n, true_model, method=method, rtol=rtol, on_progress=on_progress)
+    if rtol is not None and both.simulated.n == n:
+        note(f"stopped at {number(n)} samples, so the intervals may be wider than --rtol asks")
+    theory = _theory(true_model or model)
+    if as_json:
+        print_json(
+            {"classes": model.classes, "actions": model.actions, "seed": seed, **theory}
+            | {"analytic": both.exact and vars(both.exact), "simulated": vars(both.simulated)}
+            | {"agree": {name: both.agrees(name) for name in ("error", "risk")}}
+        )
+        return
+    say(f"{number(both.simulated.n)} samples by the {both.simulated.method} method, with seed {seed}")
+    _print_figures(both)
+    _print_confusion(model, both)
+    if theory:
+        figures = {name: theory[name] for name in theory.keys() & {"snr"}}
+        figures |= {f"{name} bound": value for name, value in theory["error_bounds"]._asdict().items()}
+        print_table(
+            "The true classes, and bounds on the error of the best rule for them", ["", "value"], figures.items()
+        )
+
+
+def _theory(model: "Classifier") -> dict[str, Any]:
+    from jbayes.performance.bounds import error_bounds, snr
+    from jbayes.performance.problem import is_normal
+
+    if not is_normal(model):
+        return {}
+    return ({"snr": snr(model)} if model.n_classes == 2 else {}) | {"error_bounds": error_bounds(model)}
+
+
+def _print_figures(both: "Comparison") -> None:
+    rows = []
+    for name in ("error", "risk"):
+        exact, estimate = both.figure(name)
+        if estimate is None:
+            continue
+        cells = [exact, estimate.value, estimate.low, estimate.high]
+        if name == "error" and min(cell for cell in cells[:2] if cell is not None) < _LEAST_PRINTED:
+            exact, estimate = both.figure("log_error")
+            cells = [_from_log(log) for log in (exact, estimate.value, estimate.low, estimate.high)]
+        verdict = {None: "", False: "NO", True: "yes" if both.agrees(name, widths=1) else "yes*"}[both.agrees(name)]
+        rows.append([name, *("none" if cell is None else cell for cell in cells), verdict])
+    print_table("With 95% intervals", ["", "analytic", "simulated", "low", "high", "agree"], rows)
+    if any(row[-1] == "yes*" for row in rows):
+        say("  * a little outside the interval, as 1 run in 20 is by chance")
+    if both.exact is None:
+        say("  This model has no exact form.")
+
+
+def _from_log(log: float | None) -> str | None:
+    from decimal import MIN_EMIN, Context, Decimal
+
+    if log is None:
+        return None
+    return "0" if log == -math.inf else f"{Decimal(log).exp(Context(prec=5, Emin=MIN_EMIN)):g}"
+
+
+def _print_confusion(model: "Classifier", both: "Comparison") -> None:
+    if both.exact is None:
+        way, confusion, rates = "Simulated", both.simulated.confusion.value, both.simulated.action_rates.value
+    else:
+        way, confusion, rates = "Analytic", both.exact.confusion, both.exact.action_rates
+    rows = ((action, *row, rate) for action, row, rate in zip(model.actions, confusion, rates, strict=True))
+    print_table(
+        f"{way} P(action | class), by action (down) and true class (across)", ["", *model.classes, "rate"], rows
+    )
