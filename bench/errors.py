@@ -1,0 +1,168 @@
+"""Exact and simulated errors, beside gx2, a SciPy loop and a scikit-learn loop."""
+
+import functools
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import jax
+import numpy as np
+from scipy import special, stats
+
+import jbayes as jb
+from bench.measure import best_times, installed, print_table, timed
+from jbayes.engine.workers import map_units, spans
+
+_I_LAMBDA = Path(__file__).parent.parent / "configs/models/i_lambda.toml"
+# The peers' loops are timed on this many problems, and scaled.
+_PEER_PROBLEMS = 100
+# gx2's quadrature is this far off for two features.
+_PEER_TOLERANCE = 1e-3
+# SciPy is fastest on blocks that stay in the cache.
+_SCIPY_BLOCKS = (1000, 2000, 4000)
+_UNIT = 500
+
+
+def run(quick: bool) -> bool:
+    agreed: list[bool] = []
+    rounds = 1 if quick else 3
+    if installed("gx2"):
+        header = ["problems x features", "jbayes", "gx2 norm_err", "ratio", "first call, s", "largest difference"]
+        print_table("Exact Bayes error, in microseconds a problem.", header, _exact(quick, rounds, agreed))
+    header = ["model, samples, method       ", "million/s", "SciPy", "ratio", "ratio to the same stderr"]
+    print_table(
+        "Simulating I-Lambda, beside a loop of SciPy's rvs and logpdf.", header, _simulated(quick, rounds, agreed)
+    )
+    header = ["     p(e)", "   samples", "seconds"]
+    print_table("I-Lambda with its means moved apart, to a 95% interval of 1%.", header, _rare(rounds, agreed))
+    if installed("gx2", "sklearn"):
+        header = ["rule, rows x features", "jbayes", "scikit-learn", "ratio", "first call, s", "largest difference"]
+        title = "Fit and exact true error, in microseconds a replicate. scikit-learn's QDA is judged by gx2."
+        print_table(title, header, _replicates(quick, rounds, agreed))
+    return all(agreed)
+
+
+def _batched(function: Callable[..., jax.Array], *stacks: np.ndarray) -> Callable[[], np.ndarray]:
+    """`function` over the stacks' first axis, in float64 and on all cores."""
+    mapped = jax.jit(jax.vmap(function))
+
+    def unit(span: slice) -> np.ndarray:
+        return np.asarray(mapped(*(stack[span] for stack in stacks)))
+
+    return lambda: np.concatenate(list(map_units(unit, spans(len(stacks[0]), _UNIT))))
+
+
+def _race(ours: Callable, peer: Callable, count: int, rounds: int, agreed: list[bool]) -> list[str]:
+    """`ours` does all `count` problems, and `peer` one, by its index."""
+    some = min(count, _PEER_PROBLEMS)
+    jobs = {"ours": ours, "peer": lambda: [peer(index) for index in range(some)]}
+    with warnings.catch_warnings(action="ignore"):
+        first, values = timed(ours)
+        difference = abs(values[:some] - jobs["peer"]()).max()
+        times = best_times(jobs, rounds)
+    agreed.append(difference < _PEER_TOLERANCE)
+    each, theirs = times["ours"] / count * 1e6, times["peer"] / some * 1e6
+    return [f"{each:.1f}", f"{theirs:.0f}", f"{theirs / each:.1f}", f"{first:.1f}", f"{difference:.0e}"]
+
+
+def _gx2_error(truth: tuple[np.ndarray, np.ndarray], rule: tuple[np.ndarray, np.ndarray]) -> float:
+    import gx2
+
+    boundary = gx2.norm_class_opt_bd(rule[0][0], rule[1][0], rule[0][1], rule[1][1])
+    return gx2.norm_err(truth[0][0], truth[1][0], truth[0][1], truth[1][1], boundary)
+
+
+def _random_problems(count: int, d: int) -> tuple[np.ndarray, np.ndarray]:
+    rng = np.random.default_rng(d)
+    roots = rng.normal(size=(count, 2, d, 4 * d))
+    return rng.normal(size=(count, 2, d)) * 1.5 / np.sqrt(d), roots @ roots.mT / (4 * d)
+
+
+def _exact(quick: bool, rounds: int, agreed: list[bool]) -> Iterator[list[str]]:
+    def error(means: jax.Array, cov: jax.Array) -> jax.Array:
+        return jb.bayes_error(jb.Classifier(jb.Gaussian(means, cov)))
+
+    for count, d in [(10, 8)] if quick else [(1, 8), (10_000, 8), (10_000, 3), (1000, 32)]:
+        means, cov = _random_problems(count, d)
+
+        def peer(index: int, means: np.ndarray = means, cov: np.ndarray = cov) -> float:
+            return _gx2_error((means[index], cov[index]), (means[index], cov[index]))
+
+        yield [f"{count:,} x {d}", *_race(_batched(error, means, cov), peer, count, rounds, agreed)]
+
+
+def _scipy_error(density: jb.Gaussian, n: int, block: int) -> float:
+    rng, errors = np.random.default_rng(0), 0
+    classes = [stats.multivariate_normal(mean, cov) for mean, cov in zip(density.means, density.cov, strict=True)]
+    for _ in range(n // block // 2):
+        for own, other in (classes, classes[::-1]):
+            x = own.rvs(block, rng)
+            errors += np.count_nonzero(other.logpdf(x) > own.logpdf(x))
+    return errors / n
+
+
+def _simulated(quick: bool, rounds: int, agreed: list[bool]) -> Iterator[list[str]]:
+    diagonal = jb.load(_I_LAMBDA)
+    full, turn = diagonal.density.to_gaussian(), stats.ortho_group.rvs(diagonal.n_features, random_state=0)
+    rotated = jb.Gaussian(full.means @ turn, turn.T @ full.cov @ turn)
+    models = {"diagonal": diagonal, "as matrices": jb.Classifier(full), "rotated": jb.Classifier(rotated)}
+    exact, peer_n = jb.bayes_error(diagonal), 400_000
+    cases = [("diagonal", 10**5)] + [(name, 10**7) for name in models if not quick]
+    jobs = {
+        f"{name}, {n:.0e}, {method}": functools.partial(jb.simulate, jax.random.key(0), models[name], n, method=method)
+        for name, n in cases
+        for method in ("count", "auto")
+    }
+    reports = {name: job() for name, job in jobs.items()}
+    peers = {str(block): functools.partial(_scipy_error, full, peer_n, block) for block in _SCIPY_BLOCKS}
+    times = best_times({name: lambda job=job: job().error for name, job in jobs.items()} | peers, rounds)
+    peer_rate = peer_n / min(times[name] for name in peers)
+    for name, report in reports.items():
+        agreed.append(abs(report.error.value - exact) < 5 * report.error.stderr)
+        rate, worth = report.n / times[name], exact * (1 - exact) / report.error.stderr**2 / times[name]
+        yield [
+            name,
+            f"{rate / 1e6:.1f}",
+            f"{peer_rate / 1e6:.1f}",
+            f"{rate / peer_rate:.1f}",
+            f"{worth / peer_rate:.0f}",
+        ]
+
+
+def _rare(rounds: int, agreed: list[bool]) -> Iterator[list[str]]:
+    density = jb.load(_I_LAMBDA).density
+    for stretch in (4.2, 15):
+        model = jb.Classifier(jb.DiagonalGaussian(density.means * stretch, density.variances))
+        job = functools.partial(jb.simulate, jax.random.key(0), model, 10**10, rtol=0.01)
+        report, exact = job(), jb.bayes_error(model)
+        agreed.append(abs(report.error.value - exact) < 5 * report.error.stderr)
+        yield [f"{exact:.1e}", f"{report.n:,}", f"{best_times({'': job}, rounds)['']:.3f}"]
+
+
+def _sklearn_error(kind: str, x: np.ndarray, y: np.ndarray, truth: jb.Gaussian, index: int) -> float:
+    from sklearn.discriminant_analysis import LinearDiscriminantAnalysis, QuadraticDiscriminantAnalysis
+
+    if kind == "qda":
+        rule = QuadraticDiscriminantAnalysis(store_covariance=True).fit(x[index], y)
+        return _gx2_error((truth.means, truth.cov), (rule.means_, rule.covariance_))
+    rule = LinearDiscriminantAnalysis().fit(x[index], y)
+    weights = rule.coef_[0]
+    return special.ndtr(
+        [1, -1] * (truth.means @ weights + rule.intercept_) / np.sqrt(weights @ truth.cov @ weights)
+    ).mean()
+
+
+def _replicates(quick: bool, rounds: int, agreed: list[bool]) -> Iterator[list[str]]:
+    for count, n, d in [(10, 40, 2)] if quick else [(10_000, 40, 2), (10_000, 100, 8)]:
+        density = jb.Gaussian(*(stack[0] for stack in _random_problems(1, d)))
+        truth, y = jb.Classifier(density), np.arange(n) % 2
+        noise = np.random.default_rng(0).normal(size=(count, n, d, 1))
+        x = density.means[y] + (density.factors()[0][y] @ noise)[..., 0]
+        for kind in ("lda", "qda"):
+
+            def error(x: jax.Array, kind: str = kind, y: np.ndarray = y, truth: jb.Classifier = truth) -> jax.Array:
+                # scikit-learn's estimates: maximum likelihood, and no shrinkage.
+                return jb.analyze(jb.fit(x, y, kind, ddof=0, shrinkage=0), truth).error
+
+            peer = functools.partial(_sklearn_error, kind, x, y, density)
+            yield [f"{kind}, {n} x {d}", *_race(_batched(error, x), peer, count, rounds, agreed)]

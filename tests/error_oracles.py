@@ -1,0 +1,80 @@
+"""Problems with known errors, and errors by methods that share nothing with jbayes's."""
+
+import itertools
+
+import mpmath
+import numpy as np
+from scipy import optimize, special, stats
+
+import jbayes as jb
+from tests.oracles import covariances
+
+I_LAMBDA = (
+    [[0] * 8, [3.86, 3.1, 0.84, 0.84, 1.64, 1.08, 0.26, 0.01]],
+    [[1] * 8, [8.41, 12.06, 0.12, 0.22, 1.49, 1.77, 0.35, 2.73]],
+)
+
+
+def diagonal(means, variances, **options):
+    return jb.Classifier(jb.DiagonalGaussian(means, variances), **options)
+
+
+def spheres_error(d, ratio):
+    """The Bayes error of N(0, I) against N(0, ratio I), for a ratio above 1."""
+    cut = d * np.log(ratio) / (1 - 1 / ratio)
+    return (stats.chi2.sf(cut, d) + stats.chi2.cdf(cut / ratio, d)) / 2
+
+
+def line_confusion(model, truth=None, points=100_001):
+    """P(action | class) for one feature, from a fine grid and Brent's method."""
+    rule, true = ((m.density.means[:, 0], np.sqrt(covariances(m.density)[:, 0, 0])) for m in (model, truth or model))
+
+    def risks(x):
+        joint = stats.norm.logpdf(np.atleast_1d(x)[:, None], *rule) + np.log(model.priors)
+        return special.softmax(joint, axis=1) @ model.loss_matrix.T
+
+    grid = np.linspace((true[0] - 9 * true[1]).min(), (true[0] + 9 * true[1]).max(), points)
+    actions = risks(grid).argmin(1)
+    changes = np.flatnonzero(np.diff(actions))
+    cuts = [
+        optimize.brentq(lambda x, k=k: np.diff(risks(x)[0, actions[k : k + 2]])[0], grid[k], grid[k + 1], xtol=1e-14)
+        for k in changes
+    ]
+    masses = np.diff(stats.norm.cdf(np.array([-np.inf, *cuts, np.inf])[:, None], *true), axis=0)
+    confusion = np.zeros(model.loss_matrix.shape)
+    np.add.at(confusion, [actions[0], *actions[changes + 1]], masses)
+    return confusion
+
+
+def two_class_line_errors(means, deviations, priors):
+    """P(error | class) for one feature and unequal deviations, in 400 digits."""
+    with mpmath.workdps(400):
+        (m0, m1), (s0, s1), (p0, p1) = (map(mpmath.mpf, map(float, each)) for each in (means, deviations, priors))
+        a, b = (1 / s1**2 - 1 / s0**2) / 2, m0 / s0**2 - m1 / s1**2
+        c = ((m1 / s1) ** 2 - (m0 / s0) ** 2) / 2 + mpmath.log(p0 * s1 / (p1 * s0))
+        root = mpmath.sqrt(max(b * b - 4 * a * c, 0))
+        low, high = sorted([(-b - root) / (2 * a), (-b + root) / (2 * a)])
+        inside = [mpmath.ncdf(high, m, s) - mpmath.ncdf(low, m, s) for m, s in ((m0, s0), (m1, s1))]
+        return np.array([inside[0], 1 - inside[1]] if a > 0 else [1 - inside[0], inside[1]], float)
+
+
+def plane_chance_of_class_0(model, mean, cov):
+    """For two features: exact along the second, and by quadrature between the boundary's tangents along the first."""
+    terms, root = model.discriminants(), np.linalg.cholesky(cov)
+    quadratic, linear, constant = (term[0] - term[1] for term in terms)
+    a, b = root.T @ quadratic @ root, root.T @ (2 * quadratic @ mean + linear)
+    c = mean @ quadratic @ mean + linear @ mean + constant
+    u = np.polynomial.Polynomial([0, 1])
+    slope = b[1] + 2 * a[0, 1] * u
+    discriminant = slope**2 - 4 * a[1, 1] * (c + b[0] * u + a[0, 0] * u**2)
+    tangents = [r.real for r in discriminant.roots() if r.imag == 0 and abs(r) < 10]
+    nodes, weights = special.roots_legendre(200)
+    total = 0
+    for low, high in itertools.pairwise(sorted([*range(-10, 11), *tangents])):
+        # The sine smooths the square roots at the ends.
+        x = (low + high) / 2 + (high - low) / 2 * np.sin(np.pi / 2 * nodes)
+        half = np.sqrt(np.maximum(discriminant(x), 0))
+        inside = abs(special.ndtr((half - slope(x)) / (2 * a[1, 1])) - special.ndtr((-half - slope(x)) / (2 * a[1, 1])))
+        chance = inside if a[1, 1] < 0 else 1 - inside
+        total += (high - low) * np.pi / 4 * (weights * np.cos(np.pi / 2 * nodes)) @ (stats.norm.pdf(x) * chance)
+    return total
