@@ -77,7 +77,7 @@ def _checked_normals(model: Classifier, name: str) -> Normals:
 
 
 def _map_pairs(function: Callable[..., Any], normals: Normals, priors: Array, indices: np.ndarray) -> Any:
-    def of_pair(pair: Array) -> Any:
+    def of_pair(pair: AnyArray) -> Any:
         return function(*normals.pick(pair), priors[pair])
 
     batch = max(_BATCH_NUMBERS // normals.means.shape[1] ** 2, 1)

@@ -47,7 +47,8 @@ def box_muller(first: UInt32[Array, "P T"], second: UInt32[Array, "P T"], dtype:
 def normals(seed: UInt32[Array, " 2"], rows: Int[Array, " T"], d: int, dtype: np.dtype) -> Float[Array, "d T"]:
     """Standard normals for the rows with these numbers."""
     pairs = lax.broadcasted_iota(np.uint32, ((d + 1) // 2, len(rows)), 0)
-    return box_muller(*threefry(seed, pairs, rows.astype(np.uint32)), dtype).reshape(-1, len(rows))[:d]
+    first, second = threefry(seed, pairs, rows.astype(np.uint32))
+    return box_muller(first, second, dtype).reshape(-1, len(rows))[:d]
 
 
 def multinomial(seed: UInt32[Array, " 2"], shares: Float[Array, " K"], count: Array, most: int) -> Int[Array, " K"]:

@@ -167,4 +167,4 @@ def _run_in_trace(experiment: Experiment, key: Array, n: int, is_enough: Callabl
         totals = add(*state[:2])
         return state[0] + 1, totals, is_enough(totals) != 0
 
-    return lax.while_loop(lambda state: (state[0] < units) & ~state[2], step, (np.int32(0), start, False))[1]
+    return lax.while_loop(lambda state: (state[0] < units) & ~state[2], step, (jnp.int32(0), start, jnp.bool(False)))[1]

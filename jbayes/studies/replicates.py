@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 from pydantic import Field
 from scipy import special
 
-from jbayes.arrays import matmul
+from jbayes.arrays import AnyArray, matmul
 from jbayes.classifier import Classifier
 from jbayes.fitting.fit import check_options, fit
 from jbayes.fitting.moments import Moments
@@ -72,7 +72,7 @@ def sample_moments(key: Array, truth: Classifier, rows: Array) -> Moments:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _fitted_errors(density: str, shrinkage: float | str, truth: Classifier, rows: Array, keys: Array) -> Array:
+def _fitted_errors(density: str, shrinkage: float | str, truth: Classifier, rows: Array, keys: Array) -> AnyArray:
     def fitted(moments: Moments) -> Classifier:
         return fit(moments, density=density, shrinkage=shrinkage, priors=truth.priors)
 
