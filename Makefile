@@ -10,6 +10,7 @@ demo: .venv/installed
 	$(BIN)/jbayes sample configs/fish.toml -n 1e7 --seed 1 --float32 -o $(DEMO)/fish.parquet --overwrite
 	$(BIN)/jbayes score configs/fish.toml $(DEMO)/fish.parquet -o $(DEMO)/scores.parquet --overwrite
 	$(BIN)/jbayes evaluate configs/fish.toml $(DEMO)/fish.parquet --label label
+	$(BIN)/jbayes error configs/fish.toml -n 1e8 --seed 1
 
 test: .venv/installed-test
 	$(BIN)/python -m pytest -q -n auto

@@ -4,7 +4,7 @@ import os
 import sys
 
 # Each suite is a module of this package with a function run(quick), which returns whether all answers agreed.
-SUITES = ("scoring", "memory", "fitting", "families")
+SUITES = ("scoring", "memory", "fitting", "families", "errors")
 
 
 def main() -> None:

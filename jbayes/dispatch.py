@@ -13,13 +13,13 @@ from jbayes import policy
 from jbayes.arrays import AnyArray, as_numbers, cast, check_probabilities, host_dtype, lift, namespace, traced_dtype
 from jbayes.decisions import Rule
 from jbayes.densities.base import CheckedKernel, check_feature_count, check_not_stacked, integrates_out, kernel_of
-from jbayes.engine.rows import Combined, Rows, as_rows, put_rows, take_rows
+from jbayes.engine.rows import Combined, Rows, as_rows, is_sparse, put_rows, take_rows
 from jbayes.engine.stream import Layout, Program
 from jbayes.engine.tiles import map_tiles, may_be_sharded
 from jbayes.engine.workers import map_units
 from jbayes.inference import ABSOLUTE_OUTPUTS, LOSS_OUTPUTS, Factors, Inference, log_priors_of
 from jbayes.pytree import is_traced
-from jbayes.tables import is_frame
+from jbayes.tables import is_frame, refuse_named
 
 if TYPE_CHECKING:
     from jbayes.classifier import Classifier
@@ -33,9 +33,10 @@ def compute(
     model: "Classifier", output: str, x: Any, observed: Any = None, priors: Any = None, loss: Any = None
 ) -> AnyArray:
     """One output for x of shape (..., d), as the kind of array that x is."""
-    if is_frame(x):
+    if is_frame(x) or hasattr(x, "iloc"):
         raise ValueError("the array methods take arrays: use jb.score(model, frame), which matches columns by name")
-    x = x if isinstance(x, jax.Array) else jnp.asarray(x) if _holds_tracer(x) else as_numbers(x, "x")
+    if not (isinstance(x, jax.Array) or is_sparse(x)):
+        x = jnp.asarray(x) if _holds_tracer(x) else as_numbers(x, "x")
     check_feature_count(x.shape, model.n_features)
     batch, missing = x.shape[:-1], observed is not None
     observed = _mask(model, observed, x.shape) if missing else None
@@ -53,6 +54,7 @@ def compute(
 def _mask(model: "Classifier", observed: Any, shape: tuple[int, ...]) -> AnyArray:
     if not integrates_out(model.density):
         raise ValueError("observed= needs a density that can leave features out: give its log_prob that parameter")
+    refuse_named(observed, "observed", "features")
     xp = namespace(observed)
     observed = xp.asarray(observed)
     if observed.dtype != bool or observed.shape[-1:] != shape[-1:] or not _broadcasts(observed.shape, shape):
@@ -84,12 +86,11 @@ def _overrides(
     for name, value in (("priors", priors), ("loss", loss)):
         if value is None:
             continue
-        if name == "priors" and policy.is_keyed(value) and getattr(value, "ndim", 1) == 2:
-            raise ValueError("per-row priors must be an array: pass frame[list(model.classes)].to_numpy()")
-        if policy.is_keyed(value):
+        if policy.is_keyed(value) and not (name == "priors" and getattr(value, "ndim", 1) == 2):
             named = {"actions": model.loss_actions} if name == "loss" else {}
             model = model.replace(**{name: value}, **named)
             continue
+        refuse_named(value, name, "classes")
         value = jnp.asarray(value) if is_traced(value) else as_numbers(value, name)
         if name == "loss" and value.shape[-2:] == np.shape(model.loss):
             value = policy.with_reject_row(value, model.reject_cost)

@@ -1,5 +1,6 @@
 """Names of classes, actions and features, and finding one among them."""
 
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -54,7 +55,12 @@ def find_labels(wanted: Iterable[Any], labels: Sequence[Label]) -> list[int | No
 
 def _composed(label: Any) -> str:
     # An accent may be stored with its letter or apart from it.
-    return unicodedata.normalize("NFC", str(label))
+    return without_zero_fraction(unicodedata.normalize("NFC", str(label)))
+
+
+def without_zero_fraction(text: str) -> str:
+    """1 for 1.0, which is how pandas writes whole numbers once one is null."""
+    return re.sub(r"^(-?\d+)\.0$", r"\1", text)
 
 
 def loosely(label: Any) -> str:

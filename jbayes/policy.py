@@ -8,6 +8,7 @@ import numpy as np
 from jbayes.arrays import AnyArray, lift, parameter, probabilities, require
 from jbayes.labels import Label, as_labels, find_labels, listing
 from jbayes.pytree import is_traced
+from jbayes.tables import refuse_named
 
 REJECT = "reject"
 
@@ -19,6 +20,7 @@ def is_keyed(values: Any) -> bool:
 def _in_order(values: Any, labels: Sequence[Label], name: str, kind: str) -> Any:
     """Keyed values in the order of `labels`; others as they are."""
     if not is_keyed(values):
+        refuse_named(values, name, kind)
         return values
     pairs = list(values.items())
     keys = [key for key, _ in pairs]

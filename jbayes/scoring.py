@@ -107,6 +107,9 @@ def model_rows(model: Classifier, data: Any, others: Sequence[Any] = ()) -> Rows
         if not any(levels):
             check_feature_count((rows := as_matrix(data)).shape, model.n_features)
             return rows
+        if np.dtype(getattr(data, "dtype", None) or np.asarray(data).dtype).kind in "biuf":
+            # Numbers stand for text levels by their index, as in the array methods.
+            levels = tuple(tuple(range(len(own))) if own and isinstance(own[0], str) else own for own in levels)
         data, features = array_frame(data), None
         check_feature_count((len(data), len(data.names)), model.n_features)
     positions = data.feature_positions(features, others)

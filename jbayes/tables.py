@@ -1,13 +1,13 @@
 """Frames and label columns to arrays, and labels back."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from jbayes.arrays import as_numbers, require
-from jbayes.engine.rows import Columns
+from jbayes.engine.rows import Columns, Densified, Rows, is_sparse
 from jbayes.labels import Label, as_labels, find_labels, level_values, listing, loosely
 
 # The code of a row that has no label.
@@ -20,17 +20,30 @@ def is_frame(data: Any) -> bool:
     return isinstance(data, Mapping) or (speaks_arrow and not {"dtype", "type"} & set(dir(type(data))))
 
 
+def refuse_named(value: Any, name: str, order: str) -> None:
+    """Raise for a table or Series where values are taken by position, so that its names are not ignored."""
+    if is_frame(value) or hasattr(value, "iloc"):
+        raise ValueError(
+            f"{name} is a {type(value).__name__}, whose names would be lost: pass an array ordered as the {order}"
+        )
+
+
 class Frame:
     """A pandas, Polars or Arrow table, or a dict of columns. Only the columns that are used get converted."""
 
     def __init__(self, data: Any) -> None:
         if isinstance(data, Mapping) or hasattr(data, "iloc"):
             pairs = list(data.items())
+        elif hasattr(data, "get_columns"):
+            pairs = [(column.name, column) for column in data.get_columns()]
         else:
             table = pa.table(data)
             pairs = list(zip(table.column_names, table.columns, strict=True))
         self.names = [str(name) for name, _ in pairs]
         self._columns = [column for _, column in pairs]
+        for name, column in pairs:
+            if isinstance(column, str) or not isinstance(column, Sized):
+                raise ValueError(f"column {name!r} is {column!r}, but must be a list: one row is [{column!r}]")
         if len(lengths := {len(column) for column in self._columns}) > 1:
             raise ValueError(f"the columns have different lengths: {listing(sorted(lengths))}")
 
@@ -59,16 +72,29 @@ class Frame:
         return is_categorical(_arrow_column(column, f"column {self.names[position]!r}", decode=False).type)
 
     def feature_positions(self, features: Sequence[str] | None, others: Sequence[Any]) -> list[int]:
-        """Where `features` are; without them, all columns but those that `others` names."""
-        taken = find_columns([name for name in others if isinstance(name, str)], self.names)
+        """Where `features` are; without them, all columns but an index and those that `others` name or are."""
         if features is not None:
             return find_columns(features, self.names)
-        if len(taken) == len(self.names):
+        taken = find_columns([other for other in others if isinstance(other, str)], self.names)
+        for other in others:
+            if (name := str(getattr(other, "name", None))) in self.names:
+                taken += [self.names.index(name)] if _same_series(other, self.column(name)) else []
+        left = [i for i, name in enumerate(self.names) if i not in taken and not is_index_name(name)]
+        if not left:
             raise ValueError(f"no feature columns are left among {listing(self.names)}")
-        return [i for i in range(len(self.names)) if i not in taken]
+        return left
 
     def __len__(self) -> int:
         return len(self._columns[0])
+
+
+def _same_series(a: Any, b: Any) -> bool:
+    return type(a) is type(b) and a.equals(b)
+
+
+def is_index_name(name: str) -> bool:
+    """Whether pandas or R wrote this for an index. That is no measurement, and in sorted data gives the class away."""
+    return name in ("", "Unnamed: 0") or name.startswith("__index_level_")
 
 
 def is_categorical(kind: pa.DataType) -> bool:
@@ -92,7 +118,9 @@ def find_columns(wanted: Sequence[str], names: Sequence[str]) -> list[int]:
     return [positions[0] for positions in found]
 
 
-def as_matrix(data: Any) -> np.ndarray:
+def as_matrix(data: Any) -> Rows:
+    if is_sparse(data):
+        return Densified(data)
     rows = as_numbers(data, "x")
     _check_matrix(rows)
     return rows
@@ -105,6 +133,7 @@ def _check_matrix(rows: np.ndarray) -> None:
 
 def array_frame(data: Any) -> Frame:
     """An array's columns, of any type, named by position."""
+    data = data.toarray() if is_sparse(data) else data
     rows = np.asanyarray(data) if hasattr(data, "__array__") else np.array(data, object)
     _check_matrix(rows)
     return Frame(dict(enumerate(rows.T)))
@@ -136,16 +165,23 @@ def row_weights(data: Any, weights: Any, count: int) -> np.ndarray | None:
 
 
 def _arrow_column(values: Any, name: str, decode: bool = True) -> pa.ChunkedArray:
-    if hasattr(values, "__arrow_c_stream__") and not hasattr(values, "iloc"):
-        column = pa.chunked_array(values)
-    else:
-        if hasattr(values, "__array__") and not hasattr(values, "iloc") and not isinstance(values, pa.Array):
-            values = np.asanyarray(values)
-        try:
-            column = values if isinstance(values, pa.Array) else pa.array(values, from_pandas=True)
-        except (pa.ArrowException, OverflowError) as error:
-            raise ValueError(f"{name} must hold values of one type: {error}") from None
-        column = column if isinstance(column, pa.ChunkedArray) else pa.chunked_array([column])
+    kind = getattr(values, "dtype", None)
+    # NumPy would turn pandas' integers into floats as soon as one is null.
+    from_pandas = type(values).__module__.startswith("pandas")
+    if from_pandas and hasattr(getattr(kind, "categories", None), "left"):
+        # The bins of pandas.cut are named by their text.
+        values = getattr(values, "cat", values).rename_categories(str)
+    try:
+        if isinstance(values, pa.Array | pa.ChunkedArray):
+            column = values
+        elif hasattr(values, "__arrow_c_stream__") and not from_pandas:
+            column = pa.chunked_array(values)
+        else:
+            plain = from_pandas or not hasattr(values, "__array__")
+            column = pa.array(values if plain else np.asanyarray(values), from_pandas=True)
+    except (pa.ArrowException, OverflowError) as error:
+        raise ValueError(f"{name} must hold numbers, text or booleans, all of one type: {error}") from None
+    column = column if isinstance(column, pa.ChunkedArray) else pa.chunked_array([column])
     if decode and pa.types.is_dictionary(column.type):
         plain = column.type.value_type
         parts = [_plain_text(part.dictionary).take(part.indices) for part in column.chunks]
@@ -177,9 +213,6 @@ def _level_column(values: Any, name: str, levels: Sequence[Label]) -> np.ndarray
     codes, seen = encode_labels(values, None, f"column {name!r}")
     indices = find_labels(seen, levels)
     known = np.append(level_values(levels), np.nan)
-    if np.array_equal(known[:-1], np.arange(len(levels))) and not any(isinstance(value, str) for value in seen):
-        # Numbers where the levels are text are their indices, as in the array methods.
-        indices = find_labels(seen, range(len(levels))) if set(indices) == {None} else indices
     return known[[*(-1 if index is None else index for index in indices), -1]][codes]
 
 

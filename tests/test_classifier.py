@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special, stats
@@ -257,3 +258,27 @@ def test_a_density_may_borrow_its_log_prob():
     model = jb.Classifier(density).replace(priors=[0.1, 0.9])
     assert model.density is density
     assert_allclose(model.posterior([5.5]), [0.1, 0.9])
+
+
+def test_names_are_never_ignored(fish):
+    swapped = {"sea bass": [0.9, 0.9], "salmon": [0.1, 0.1]}
+    for call in (
+        lambda: fish.replace(loss=pl.DataFrame(swapped)),
+        lambda: fish.posterior([[1], [2]], priors=pl.DataFrame(swapped)),
+        lambda: fish.posterior([[1], [2]], priors=pd.DataFrame(swapped)),
+        lambda: fish.posterior([[1]], observed=pd.DataFrame({"other": [True]})),
+        lambda: fish.posterior(pd.Series({"other": 1.0})),
+    ):
+        with pytest.raises(ValueError, match="name"):
+            call()
+
+
+def test_a_density_that_solves_in_batches_does_not_deadlock():
+    roots = np.eye(30) * np.arange(1.0, 9)[:, None, None]
+
+    def log_prob(x):
+        white = jax.scipy.linalg.solve_triangular(roots, jnp.broadcast_to(x[:, None], (8, 30, 1)), lower=True)
+        return -(white**2).sum((1, 2))
+
+    model = jb.Classifier(SimpleNamespace(n_classes=8, n_features=30, log_prob=log_prob))
+    assert_allclose(model.log_likelihood(np.ones((40_000, 30)))[-1], -30 / np.arange(1, 9) ** 2)

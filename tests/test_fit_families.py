@@ -6,7 +6,7 @@ import pandas as pd
 import polars as pl
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy import stats
+from scipy import sparse, stats
 from sklearn import naive_bayes
 from sklearn.covariance import ledoit_wolf_shrinkage
 from sklearn.datasets import load_iris
@@ -175,3 +175,39 @@ def test_text_columns_on_the_command_line(cli, data):
 def test_bad_input(x, density, options, message):
     with pytest.raises(ValueError, match=message):
         jb.fit(x, None if isinstance(x, jb.Moments) else Y, density, **options)
+
+
+def test_a_category_is_read_the_same_whatever_the_other_rows():
+    model = jb.fit({"c": ["1", "2", "3+"] * 10, "y": list("abc") * 10}, "y", "naive")
+    scores = jb.score(model, pd.DataFrame({"c": [1, 2, None, 0]}), ["label", "n_missing"])
+    assert scores.label[:2].tolist() == ["a", "b"]
+    assert scores.n_missing.tolist() == [0, 0, 1, 1]
+    assert jb.score(model, np.array([[1], [2]])).label.tolist() == ["b", "c"]
+
+
+def test_pandas_columns():
+    frame = pd.DataFrame({"Unnamed: 0": range(150), "bin": pd.cut(X[:, 2], 3), "size": X[:, 0], "y": Y})
+    model = jb.fit(frame, frame["y"], "naive")
+    assert model.features == ("bin", "size")
+    assert jb.evaluate(model, frame, "y").error.value < 0.1
+    assert jb.fit(frame[["size"]], frame["size"] > 6).features == ("size",)
+    for labels in (pd.array([2**60 + 1, 2**60 + 2, None] * 50, "Int64"), pd.Categorical([1, 2, None] * 50)):
+        assert repr(jb.fit(X, labels, details=True)[0].classes) == repr((int(labels[0]), int(labels[1])))
+
+
+def test_sparse_counts_and_a_count_that_is_always_zero():
+    expected = jb.fit(COUNTS[:110], Y[:110], "multinomial").posterior(COUNTS)
+    wider = sparse.csc_array(np.column_stack([COUNTS, np.zeros(150)]))
+    model, _ = jb.fit(wider[:110], Y[:110], "multinomial", details=True)
+    assert_allclose(model.posterior(wider), expected)
+    assert_allclose(jb.score(model, wider).posterior, expected)
+
+
+@pytest.mark.parametrize("density", ["qda", "student", "mixture"])
+def test_em_notices_a_slow_collapse(data, density):
+    frame = pd.read_csv(data / "vowel/vowel.train")
+    x, y, held_out = frame.iloc[:, 2:].to_numpy(), frame.y.to_numpy(), np.arange(528) // 11 % 3 == 0
+    holed = np.where(np.random.default_rng(0).random((352, 10)) < 0.1, np.nan, x[~held_out])
+    with pytest.warns(jb.FitWarning, match="was singular"):
+        model = jb.fit(holed, y[~held_out], density)
+    assert -model.log_posterior(x[held_out])[np.arange(176), y[held_out] - 1].mean() < 3

@@ -4,6 +4,7 @@ import gzip
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 
@@ -100,3 +101,53 @@ def test_missing_cells_keep_their_rows_and_empty_rows_are_counted(cli):
     assert done.json["n"] == 3
     assert "skipped 2 empty" in done.err
     assert np.loadtxt("out.csv", str, quotechar='"', ndmin=1).tolist()[-1] == "007"
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "# " + CLEAN,
+        "# " + CLEAN.replace(",", " "),
+        "# Fish, by us, in spring\n" + CLEAN,
+        '"length", "mass", "kind"\n' + BODY,
+    ],
+    ids=["savetxt", "savetxt with spaces", "comment", "quotes after spaces"],
+)
+def test_marked_headers(cli, content):
+    Path("a.csv").write_text(content)
+    cli("fit", "a.csv", "--label", -1, "-o", "model")
+    assert jb.load("model").features == ("length", "mass")
+    assert_allclose(jb.load("model").density.means, MEANS)
+
+
+@pytest.mark.parametrize("header", ["", "cap,stalk,kind\n"])
+def test_a_file_of_words_loses_no_row(cli, header):
+    Path("a.csv").write_text(header + "a,c,p\nb,d,e\na,d,p\n" * 20)
+    assert sum(cli("fit", "a.csv", "--label", -1, "--density", "naive", "-o", "model", "--json").json["counts"]) == 60
+    assert cli("score", "model", "a.csv", "-o", "out.csv", "--json").json["n"] == 60
+
+
+def test_numbers_as_names(cli):
+    Path("a.csv").write_text("400,500,kind\n" + BODY)
+    Path("b.csv").write_text("500,400\n20,2\n")
+    Path("c.csv").write_text("0,1,2\n" + BODY.replace("Yes", "8"))
+    cli("fit", "a.csv", "--label", "kind", "-o", "model")
+    assert cli("score", "model", "b.csv", "-o", "out.csv", "--json").json["counts"] == [1, 0]
+    assert "--header or --no-header" in cli("fit", "c.csv", "--label", -1, "-o", "other", status=2).err
+
+
+def test_the_same_frame_saved_in_several_ways(cli):
+    frame = pd.DataFrame({"x": [1.0, 3, 5, 7], "flag": [True, False] * 2, "y": [0, 0, 1, 1]}, index=[5, 6, 8, 9])
+    frame.rename_axis("id").to_parquet("a.parquet")
+    frame.to_csv("b.csv")
+    frame.astype({"y": float}).to_csv("c.csv")
+    report = cli("fit", "a.parquet", "b.csv", "c.csv", "--label", "y", "-o", "model", "--json").json
+    assert (report["classes"], report["features"], report["counts"]) == ([0, 1], ["x", "flag"], [6, 6])
+    assert_allclose(jb.load("model").density.means, [[2, 0.5], [6, 0.5]])
+
+
+def test_accents_in_either_form_are_one_label_and_case_is_pointed_out(cli):
+    Path("a.csv").write_text("x,kind\n1,caf\u00e9\n2,cafe\u0301\n5,tea\n6,Tea\n", encoding="utf-8")
+    done = cli("fit", "a.csv", "--label", "kind", "-o", "model", "--json")
+    assert done.json["classes"] == ["Tea", "caf\u00e9", "tea"]
+    assert "'Tea', 'tea' look alike" in done.err

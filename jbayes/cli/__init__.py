@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from jbayes.cli import evaluate, fit, sample, score, show
+from jbayes.cli import error, evaluate, fit, sample, score, show, study
 from jbayes.cli.terminal import printable
 
 app = typer.Typer(
@@ -15,7 +15,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (fit.fit, score.score, evaluate.evaluate, sample.sample, show.show):
+for command in (fit.fit, score.score, evaluate.evaluate, error.error, study.study, sample.sample, show.show):
     app.command()(command)
 
 
@@ -25,6 +25,6 @@ def main(arguments: list[str] | None = None) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(arguments, prog_name="jbayes")
-    except (ValueError, OSError) as error:
-        print(f"jbayes: {printable(str(error))}", file=sys.stderr)
+    except (ValueError, OSError) as problem:
+        print(f"jbayes: {printable(str(problem))}", file=sys.stderr)
         sys.exit(2)

@@ -65,7 +65,7 @@ def _plain(value: Any) -> Any:
 
 
 @contextmanager
-def row_progress(total: int | None = None) -> Iterator[Callable[[int], None]]:
+def row_progress(total: int | None = None, unit: str = " rows") -> Iterator[Callable[[int], None]]:
     """A function to call with the rows done so far. It draws only on a terminal."""
     if not sys.stderr.isatty():
         yield lambda done: None
@@ -73,7 +73,7 @@ def row_progress(total: int | None = None) -> Iterator[Callable[[int], None]]:
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TimeElapsedColumn
 
-    columns = BarColumn(), "{task.completed:,.0f} rows", TimeElapsedColumn()
+    columns = BarColumn(), "{task.completed:,.0f}" + unit, TimeElapsedColumn()
     with Progress(*columns, console=Console(stderr=True), transient=True) as progress:
         task = progress.add_task("", total=total)
         yield lambda done: progress.update(task, completed=done)

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import re
 from collections.abc import Sequence
 from typing import Any, ClassVar, Protocol, runtime_checkable
 
@@ -11,10 +12,12 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jbayes.arrays import AnyArray, cast, parameter, traced_dtype
+from jbayes.engine.plan import on_cpu
 from jbayes.labels import Label
 from jbayes.pytree import Pytree, is_traced
 
 MOST_ENUMERATED_ROWS = 1 << 21
+_FACTORISATION = re.compile(r"= (cholesky|triangular_solve|lu|eigh?|svd|qr)\b")
 
 Observed = Bool[Array, "T d"] | None
 # For each feature, the names of its categories, or None if it is a number.
@@ -135,7 +138,12 @@ class RowByRow(Kernel):
 
     def __call__(self, x: Float[Array, "T d"], observed: Observed = None) -> Float[Array, "C T"]:
         masks = {} if observed is None else {"observed": observed}
-        scores = jax.vmap(self.density.log_prob)(x, **masks)
+        mapped = jax.jit(jax.vmap(lambda row, masks: self.density.log_prob(row, **masks)))
+        if on_cpu() and _FACTORISATION.search(str(mapped.trace(x, masks).jaxpr)):
+            # Large batches of these can deadlock when several threads run them: see `jbayes.linalg`.
+            scores = jax.lax.map(lambda row: self.density.log_prob(row[0], **row[1]), (x, masks))
+        else:
+            scores = mapped(x, masks)
         if scores.shape[1:] != (self.density.n_classes,):
             raise ValueError(
                 f"log_prob gave shape {scores.shape[1:]} for one row, but n_classes is {self.density.n_classes}"
@@ -230,9 +238,13 @@ def draw_categories(key: Array, table: Float[AnyArray, "C L"], y: Int[Array, " n
     return (totals[y] < spots[:, None]).sum(1, dtype=np.int32)
 
 
+class NoExactFormError(ValueError):
+    """The figure can only be simulated."""
+
+
 def check_support_size(size: float) -> None:
     if size > MOST_ENUMERATED_ROWS:
-        raise ValueError(f"the model can produce more than {MOST_ENUMERATED_ROWS:,} different rows: use jb.simulate")
+        raise NoExactFormError(f"the classes have over {MOST_ENUMERATED_ROWS:,} possible rows: use jb.simulate")
 
 
 def grid(parts: Sequence[Float[np.ndarray, "n k"]]) -> Float[np.ndarray, "N d"]:

@@ -12,6 +12,7 @@ from jbayes.densities import normal_kernels
 from jbayes.densities.base import Family, Kernel, check_not_stacked, class_table
 from jbayes.densities.normal_marginals import HALF_LOG_2PI, full_marginal
 from jbayes.engine.tiles import map_tiles
+from jbayes.linalg import factorise
 from jbayes.pytree import is_traced
 
 # Wide enough for a covariance that was computed in float32.
@@ -123,9 +124,11 @@ class Gaussian(Family):
 
 def cholesky_and_inverse(cov: AnyArray) -> tuple[AnyArray, AnyArray]:
     xp, cov = lift(cov)
-    root = xp.linalg.cholesky(cov)
+    if xp is jnp:
+        return factorise(cov)
+    root = np.linalg.cholesky(cov)
     # Inverting the upper triangle needs no pivoting, so the zeros stay exact and units do not matter.
-    return root, xp.linalg.inv(root.mT).mT
+    return root, np.linalg.inv(root.mT).mT
 
 
 def _symmetric(cov: np.ndarray) -> np.ndarray:

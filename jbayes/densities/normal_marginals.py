@@ -4,12 +4,12 @@ import math
 
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float
 
 from jbayes.arrays import AnyArray, matmul, namespace
 from jbayes.densities.base import Observed
 from jbayes.densities.normal_kernels import Measured, Normal, centred
+from jbayes.linalg import factorise
 
 HALF_LOG_2PI = math.log(2 * math.pi) / 2
 # The projection is unrolled, so its compile time grows with the number of missing features.
@@ -96,14 +96,14 @@ class Refactored(Normal):
         assert observed is not None
         count, d = x.shape
         seen = observed[:, None, :, None] & observed[:, None, None, :]
-        roots = jnp.linalg.cholesky(jnp.where(seen, self.cov, np.eye(d, dtype=x.dtype)))
+        _, whitening = factorise(jnp.where(seen, self.cov, np.eye(d, dtype=x.dtype)))
         deviations = jnp.where(observed[:, None], (x - self.centre)[:, None] - self.offsets, 0)
         # A shared covariance solves for all classes at once.
         grouped = deviations.reshape(count, len(self.cov), len(self.offsets) // len(self.cov), d).mT
-        squared = (solve_triangular(roots, grouped, lower=True) ** 2).sum(2).reshape(count, len(self.offsets))
+        squared = (matmul(whitening, grouped) ** 2).sum(2).reshape(count, len(self.offsets))
         n_observed = observed.sum(1, dtype=x.dtype)
-        log_volume = jnp.log(jnp.diagonal(roots, axis1=2, axis2=3)).sum(2)
-        return Measured(squared.T, -log_volume.T - n_observed * HALF_LOG_2PI, n_observed)
+        log_volume = jnp.log(jnp.diagonal(whitening, axis1=2, axis2=3)).sum(2)
+        return Measured(squared.T, log_volume.T - n_observed * HALF_LOG_2PI, n_observed)
 
 
 class DiagonalMarginal(Normal):

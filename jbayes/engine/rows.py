@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -44,11 +45,29 @@ class Combined:
         return self._function(*(source[rows] for source in self._sources))
 
 
-Rows = np.ndarray | Columns | Scattered | Combined
+class Densified:
+    """A SciPy sparse matrix, written out a chunk at a time."""
+
+    def __init__(self, matrix: Any) -> None:
+        if matrix.ndim != 2:
+            raise ValueError(f"x is sparse with shape {matrix.shape}, but must be (rows, features)")
+        self._matrix, self.shape, self.dtype = matrix.tocsr(), matrix.shape, matrix.dtype
+
+    def __getitem__(self, rows: slice | np.ndarray) -> np.ndarray:
+        return self._matrix[rows].toarray()
 
 
-def as_rows(array: np.ndarray, batch_ndim: int) -> Rows:
+def is_sparse(data: Any) -> bool:
+    return hasattr(data, "tocsr")
+
+
+Rows = np.ndarray | Columns | Scattered | Combined | Densified
+
+
+def as_rows(array: Any, batch_ndim: int) -> Rows:
     """`array` with its first `batch_ndim` axes seen as one."""
+    if is_sparse(array):
+        return Densified(array)
     try:
         return array.reshape((math.prod(array.shape[:batch_ndim]), *array.shape[batch_ndim:]), copy=False)
     except ValueError:

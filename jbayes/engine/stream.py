@@ -25,6 +25,7 @@ RowFunction = Callable[..., dict[str, jax.Array]]
 # JAX reads a NumPy buffer in place only if it starts at a multiple of this many bytes.
 _ALIGNMENT = 64
 _thread = threading.local()
+_building = threading.RLock()
 
 
 class Layout(NamedTuple):
@@ -53,9 +54,13 @@ class Program:
         self._params = in_float64(lambda: jax.device_put(params))
         leaves, structure = jax.tree.flatten(self._params)
         shapes = tuple(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves)
-        self._compiled, self.outputs, self._chunk = in_float64(
-            lambda: _build(function, structure, shapes, layouts, self._tile)
-        )
+
+        def build() -> tuple[Any, ...]:
+            # Workers that need the same program at once must not each compile their own.
+            with _building:
+                return _build(function, structure, shapes, layouts, self._tile)
+
+        self._compiled, self.outputs, self._chunk = in_float64(build)
 
     def spans(self, count: int, cores: int | None = None) -> Iterator[slice]:
         """Chunks that cover `count` rows, small enough to give every core some."""

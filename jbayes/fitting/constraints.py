@@ -12,7 +12,8 @@ import jax.numpy as jnp
 
 from jbayes.arrays import AnyArray, lift, matmul
 from jbayes.classifier import Classifier
-from jbayes.densities.base import Family, as_tree, from_tree
+from jbayes.densities.base import Family, as_tree, check_not_stacked, from_tree
+from jbayes.densities.gaussian import cholesky_and_inverse
 from jbayes.densities.independent import Independent
 
 # The most that a logarithm may change, so that no step can underflow a probability or a variance.
@@ -43,8 +44,7 @@ def _probability(start: AnyArray, change: AnyArray) -> AnyArray:
 
 
 def _covariance(start: AnyArray, change: AnyArray) -> AnyArray:
-    root = lift(start)[0].linalg.cholesky(lift(start)[1])
-    xp, root, change = lift(root, change)
+    xp, root, change = lift(cholesky_and_inverse(start)[0], change)
     eye = xp.eye(root.shape[-1], dtype=root.dtype)
     scales = xp.exp(_bounded(xp, xp.diagonal(change, axis1=-2, axis2=-1), _MOST_LOG_CHANGE / 5))
     factor = scales[..., None] * (eye + xp.tril(_bounded(xp, change), -1))
@@ -92,6 +92,7 @@ def unconstrain(model: Classifier) -> tuple[dict[str, Any], Callable[[dict[str, 
     >>> build(params).priors
     array([0.4, 0.6])
     """
+    check_not_stacked(model.priors, 1, "priors")
     density, build_density = _free_density(model.density)
 
     def build(params: dict[str, Any]) -> Classifier:

@@ -4,6 +4,7 @@ A healthy covariance is left as the textbook has it. Every test and repair here 
 and offsets, and works on concrete and traced moments alike.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -13,11 +14,15 @@ from jbayes.arrays import AnyArray, lift, matmul, namespace
 from jbayes.densities.diagonal import DiagonalGaussian
 from jbayes.densities.gaussian import Gaussian
 from jbayes.fitting.moments import Moments
+from jbayes.linalg import singly
 
 # A tiny ridge would leave a singular class certain of what a few rows happened to show.
 AUTO_SHRINKAGE = 0.1
 # A feature that is constant within each class gets this share of its classes' least gap as its deviation.
 _SEPARATING_DEVIATION = 1e-3
+_FIRST_WATCHED_STEP = 32
+_COLLAPSED = 1e-10
+_COLLAPSING = 1e-3
 
 
 class Estimated(NamedTuple):
@@ -77,7 +82,7 @@ def estimate(
         singular, toward = cov <= 0, target
     else:
         cov = xp.where(ignored | ignored[:, None], xp.diag(common), cov)
-        singular, toward = (is_singular(cov) | weak)[:, None, None], xp.diag(target)
+        singular, toward = (_is_singular(cov) | weak)[:, None, None], xp.diag(target)
     given = 0.0 if shrinkage is None else np.reshape(shrinkage, (-1, *[1] * (cov.ndim - 1)))
     amount = xp.where(singular & (shrinkage is None), AUTO_SHRINKAGE, given).astype(cov.dtype)
     flat = (len(cov), -1)
@@ -90,6 +95,12 @@ def to_density(estimated: Estimated, kind: str) -> Gaussian | DiagonalGaussian:
     if kind == "naive":
         return DiagonalGaussian(estimated.means, estimated.cov)
     return Gaussian(estimated.means, estimated.cov[0] if kind == "lda" else estimated.cov)
+
+
+def _decompose(name: str, matrices: AnyArray, **options: Any) -> Any:
+    xp = namespace(matrices)
+    function = functools.partial(getattr(xp.linalg, name), **options)
+    return function(matrices) if xp is np else singly(function, matrices)
 
 
 def _diagonal(matrices: AnyArray) -> AnyArray:
@@ -131,10 +142,34 @@ def _negligible(eigenvalues: AnyArray) -> Any:
     return namespace(eigenvalues).maximum(noise, 1e-12)
 
 
-def is_singular(cov: AnyArray, below: float = 0.0) -> AnyArray:
-    """Whether the least eigenvalue of the correlations is negligible, or `below` this."""
-    eigenvalues = namespace(cov).linalg.eigvalsh(_correlations(cov))
-    return (eigenvalues[..., 0] < _negligible(eigenvalues)) | (eigenvalues[..., 0] < below)
+def _is_singular(cov: AnyArray) -> AnyArray:
+    eigenvalues = _decompose("eigvalsh", _correlations(cov))
+    return eigenvalues[..., 0] < _negligible(eigenvalues)
+
+
+def too_few_rows(complete: AnyArray, total: AnyArray, d: int) -> AnyArray:
+    """Whether a covariance counts as singular before EM starts.
+
+    The likelihood grows without bound as it flattens onto a few complete rows, and EM follows unless the
+    incomplete ones are many.
+    """
+    return (total <= d) | ((complete <= d + 1) & (complete < total) & (total < 10 * d))
+
+
+class CollapseWatch:
+    """Given the covariances of each EM step, says which are heading for a singular one, which EM never reaches."""
+
+    def __init__(self) -> None:
+        self._steps, self._earlier = 0, np.zeros(())
+
+    def __call__(self, cov: np.ndarray) -> np.ndarray:
+        least = np.linalg.eigvalsh(_correlations(cov))[..., 0]
+        self._steps += 1
+        if self._steps < _FIRST_WATCHED_STEP or self._steps & (self._steps - 1):
+            return least < _COLLAPSED
+        # An eigenvalue that is small, and still halves as the steps double, is not settling.
+        falling, self._earlier = least < np.minimum(self._earlier / 2, _COLLAPSING), least
+        return falling | (least < _COLLAPSED)
 
 
 def _redundant(pooled: AnyArray, counts: AnyArray, offsets: AnyArray, constant: AnyArray) -> AnyArray:
@@ -142,16 +177,16 @@ def _redundant(pooled: AnyArray, counts: AnyArray, offsets: AnyArray, constant: 
     xp = namespace(pooled, counts, offsets)
     stand_in = xp.diag(constant.astype(pooled.dtype))
     # With too few rows every feature is a combination of others, by accident.
-    suspect = is_singular((pooled + stand_in)[None])[0] & (counts.sum() > (~constant).sum())
+    suspect = _is_singular((pooled + stand_in)[None])[0] & (counts.sum() > (~constant).sum())
     if xp is np and not suspect:
         return constant
     total = pooled + matmul(offsets.T * counts, offsets) / counts.sum()
-    eigenvalues, vectors = xp.linalg.eigh(_correlations(total + stand_in))
+    eigenvalues, vectors = _decompose("eigh", _correlations(total + stand_in))
     negligible = _negligible(eigenvalues)
 
     def unexplained_deviations(floor: AnyArray) -> AnyArray:
         roots = xp.sqrt(xp.where(eigenvalues < negligible, floor, eigenvalues))
-        return abs(_diagonal(xp.linalg.qr((vectors * roots).T, mode="r")))
+        return abs(_diagonal(_decompose("qr", (vectors * roots).T, mode="r")))
 
     # What earlier features leave unexplained of a redundant one is only the floor put under the eigenvalues.
     return suspect & (unexplained_deviations(negligible * 1e-2) > 3 * unexplained_deviations(negligible * 1e-4))

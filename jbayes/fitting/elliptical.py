@@ -7,12 +7,12 @@ import numpy as np
 from scipy import optimize
 
 from jbayes.densities.student import log_normaliser_ratio
-from jbayes.fitting.covariances import AUTO_SHRINKAGE, is_singular
+from jbayes.fitting.covariances import AUTO_SHRINKAGE, CollapseWatch, too_few_rows
 from jbayes.fitting.incomplete import Expectation, WeightedRows
 
 # Steps and the gain in mean log-likelihood at which to stop: to compare starts, and to finish.
 _TRIAL = (100, 1e-4)
-_FINAL = (1000, 1e-10)
+_FINAL = (1100, 1e-10)
 _MOST_TRIAL_ROWS = 4000
 _DF_RANGE = (1.0, 1000.0)
 # A variance that falls to this share of the class's has closed in on repeated values.
@@ -45,6 +45,9 @@ def _climb(
     shares, means, cov, df, _ = start
     total, d, previous = rows.weights.sum(), means.shape[1], -np.inf
     floor = _COLLAPSED * np.diagonal(cov, axis1=1, axis2=2)
+    watch = CollapseWatch()
+    if not amount and too_few_rows((rows.weights * (rows.n_observed == d)).sum(), total, d):
+        return None
     for step in range(most_steps + 1):
         seen = [Expectation(rows, mean, own) for mean, own in zip(means, cov, strict=True)]
         df = _best_df(rows, seen[0]) if free_df else df
@@ -62,12 +65,14 @@ def _climb(
         shares, means = counts / total, means + steps
         cov = (1 - amount) * np.array(scatter) / counts[:, None, None] + amount * np.diag(target)
         # A component fitted to a handful of rows has a high likelihood that means nothing.
-        starved = len(shares) > 1 and counts.min() < 2 * (d + 1)
-        if not amount and (
-            starved or (np.diagonal(cov, axis1=1, axis2=2) < floor).any() or is_singular(cov, 1e-10).any()
-        ):
+        starved = len(shares) > 1 and counts.min() < _least_rows(d)
+        if not amount and (starved or (np.diagonal(cov, axis1=1, axis2=2) < floor).any() or watch(cov).any()):
             return None
     return Components(shares, means, cov, df, log_likelihood)
+
+
+def _least_rows(d: int) -> int:
+    return 2 * (d + 1)
 
 
 def _log_density(rows: WeightedRows, seen: Expectation, df: float | None) -> np.ndarray:
@@ -150,7 +155,14 @@ def fit_mixture(
 
     for amount in _amounts(shrinkage):
         regulariser = Regulariser(amount, target)
-        for candidate in sorted(filter(None, (best_of(size, regulariser) for size in sizes)), key=bic):
+        candidates: list[Components] = []
+        for size in sizes:
+            # Larger mixtures are not tried once rows run short, or two in a row have lost to a smaller one.
+            beaten = len(candidates) > 2 and min(map(bic, candidates[:-2])) < min(map(bic, candidates[-2:]))
+            if size > sizes[0] and (beaten or total < size * _least_rows(d)):
+                break
+            candidates += filter(None, [best_of(size, regulariser)])
+        for candidate in sorted(candidates, key=bic):
             if found := _climb(rows, candidate, regulariser, _FINAL):
                 return found, amount
     return None, amount

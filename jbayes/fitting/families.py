@@ -118,7 +118,12 @@ def _multinomial(summary: Summary, marginals: Moments, settings: Settings) -> Fi
     )
     if empty := [label for label, own in zip(marginals.classes, sums, strict=True) if not own.any()]:
         raise ValueError(f"class {listing(empty)} has no counts at all: give smoothing above 0")
-    return Fitted(Multinomial(sums / sums.sum(1, keepdims=True), trials=max(round(centre.sum()), 1)))
+    # A count that is always 0 gets one share in all classes, and so changes no posterior.
+    ignored = (centre == 0) & centre.any() & (settings.amount != 0)
+    common = ignored * settings.smoothing / (centre.sum() * marginals.counts.sum() + settings.smoothing * len(centre))
+    own = sums * ~ignored
+    p = common + own / own.sum(1, keepdims=True) * (1 - common.sum())
+    return Fitted(Multinomial(p, trials=max(round(centre.sum()), 1)), ignored=ignored)
 
 
 def _from_rows(

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -18,7 +18,9 @@ from jbayes.pytree import Pytree, is_traced
 from jbayes.tables import encode_labels
 
 _CHUNK_NUMBERS = 1 << 20
+_MOST_CHUNK_NUMBERS = 1 << 24
 _ORIGIN_ROWS = 64
+_BY_CLASS = ("counts", "means", "scatter", "feature_counts")
 
 
 class Moments(Pytree):
@@ -84,8 +86,19 @@ class Moments(Pytree):
         def arranged(leaf: AnyArray) -> AnyArray:
             return xp.concatenate([leaf, xp.zeros((1, *leaf.shape[1:]), leaf.dtype)])[order]
 
-        by_class = ("counts", "means", "scatter", "feature_counts")
-        return self.replace(classes=classes, **{name: arranged(getattr(self, name)) for name in by_class})
+        return self.replace(classes=classes, **{name: arranged(getattr(self, name)) for name in _BY_CLASS})
+
+    def relabelled(self, labels: Sequence[Label]) -> "Moments":
+        """With a new label for each class, and the classes sorted. Those that get the same label merge."""
+        first = {label: labels.index(label) for label in labels}
+        rest = [index for index, label in enumerate(labels) if first[label] != index]
+
+        def pick(indices: list[int]) -> "Moments":
+            leaves = {name: getattr(self, name)[indices] for name in _BY_CLASS}
+            return self.replace(classes=tuple(labels[index] for index in indices), **leaves)
+
+        total = pick(list(first.values())).with_classes(sorted(first))
+        return sum((pick([index]).replace(n_incomplete=0, n_unlabelled=0) for index in rest), total)
 
     def __add__(self, other: "Moments") -> "Moments":
         if not isinstance(other, Moments):
@@ -203,7 +216,7 @@ def _traced_moments(x: Any, y: Any, weights: Any, classes: Any, features: Any, d
 def sample_moments(sample: Sample, diagonal: bool) -> Moments:
     count, d = sample.rows.shape
     # Enough rows of each class that merging the chunks costs less than computing them.
-    step = max(_CHUNK_NUMBERS // max(d, 1), 256 * len(sample.classes))
+    step = max(_CHUNK_NUMBERS // max(d, 1), min(256 * len(sample.classes), _MOST_CHUNK_NUMBERS // max(d, 1) + 1))
     chunks = spans(count, step) if count else [slice(0, 0)]
 
     def of_chunk(span: slice) -> Moments:

@@ -6,17 +6,14 @@ import operator
 import numpy as np
 
 from jbayes.engine.workers import map_units
-from jbayes.fitting.covariances import AUTO_SHRINKAGE, Estimated, estimate, is_singular
+from jbayes.fitting.covariances import AUTO_SHRINKAGE, CollapseWatch, Estimated, estimate, too_few_rows
 from jbayes.fitting.incomplete import Expectation, WeightedRows
 from jbayes.fitting.moments import Moments, moments
 from jbayes.fitting.settings import LEDOIT_WOLF, Settings
 from jbayes.fitting.summary import Summary
 
-_MOST_STEPS = 500
+_MOST_STEPS = 1100
 _CONVERGED = 1e-9
-# EM reaches a singular covariance only in the limit, so one that has come this close counts as singular.
-_COLLAPSED = 1e-8
-_COLLAPSING = 1e-3
 
 
 def marginal_moments(summary: Summary) -> Moments:
@@ -45,9 +42,12 @@ def estimate_normal(summary: Summary, marginals: Moments, settings: Settings) ->
     start = estimate(marginals, "naive", 0, None, 0)
     means, cov = start.means, start.cov[:, :, None] * np.eye(d)
     ignore = start.ignored | _redundant_in(complete)
-    few = marginals.counts.sum(keepdims=True) - n_classes < d if settings.density == "lda" else marginals.counts <= d
-    weak = few & (settings.pooling == 0)
-    for step in range(1, 2 * _MOST_STEPS + 1):
+    counts = complete.counts, marginals.counts
+    if settings.density == "lda":
+        counts = (counts[0].sum(keepdims=True) - n_classes + 1, counts[1].sum(keepdims=True) - n_classes + 1)
+    weak = too_few_rows(counts[0], counts[1], d) & (settings.pooling == 0)
+    watch = CollapseWatch()
+    for _ in range(_MOST_STEPS):
         expected = _pin_constants(complete + _expected_moments(incomplete, means, cov, complete), marginals)
         new = estimate(expected, settings.density, 0, shrinkage, settings.pooling, ignore, weak)
         if new.singular.any():
@@ -57,7 +57,7 @@ def estimate_normal(summary: Summary, marginals: Moments, settings: Settings) ->
             (abs(new.means - means) / scale).max(), (abs(new.cov - cov) / scale[:, None] / scale[..., None]).max()
         )
         means, cov = new.means, np.broadcast_to(new.cov, cov.shape)
-        collapsing = ~weak & is_singular(new.cov, _COLLAPSING if step == _MOST_STEPS else _COLLAPSED)
+        collapsing = ~weak & watch(new.cov)
         weak = weak | collapsing
         if change < _CONVERGED and not collapsing.any():
             break

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jbayes.engine.rows import Rows
+from jbayes.engine.rows import Rows, is_sparse
 from jbayes.labels import Label, as_labels, as_names, feature_indices
 from jbayes.tables import UNLABELLED, Frame, array_frame, as_matrix, encode_labels, open_data, per_row, row_weights
 
@@ -91,4 +91,4 @@ def read_sample(
 
 
 def _holds_numbers(data: Any) -> bool:
-    return np.asarray(data).dtype.kind not in "OU"
+    return is_sparse(data) or np.asarray(data).dtype.kind not in "OU"

@@ -20,7 +20,7 @@ DENSITIES = {
     "student": ("shrinkage", "df"),
     "kernel": ("ddof", "bandwidth"),
     "bernoulli": ("smoothing", "shrinkage"),
-    "multinomial": ("smoothing",),
+    "multinomial": ("smoothing", "shrinkage"),
     "poisson": ("smoothing", "shrinkage"),
     "categorical": ("smoothing",),
 }

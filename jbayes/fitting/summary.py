@@ -77,8 +77,10 @@ class Summary:
         for position, counts in self.level_counts.items():
             old = list({level for _, level in counts})
             levels = dict(zip(old, rename(old), strict=True))
-            level_counts[position] = Counter({(classes[a], levels[b]): count for (a, b), count in counts.items()})
-        moments = self.moments.replace(classes=tuple(classes.values())).with_classes(sorted(classes.values()))
+            level_counts[position] = Counter[tuple[Label, Label]]()
+            for (label, level), count in counts.items():
+                level_counts[position][classes[label], levels[level]] += count
+        moments = self.moments.relabelled(list(classes.values()))
         held = tuple(part._replace(label=classes[part.label]) for part in self.held)
         return Summary(moments, self.features, level_counts, held, self.holds)
 

@@ -19,6 +19,13 @@ from jbayes.performance.measured import Evaluation, summarise
 from jbayes.scoring import model_rows, score_rows
 from jbayes.tables import open_data
 
+_SHRINKAGE = {"shrinkage": ["auto", 0.01, 0.03, 0.1, 0.3, 0.6, 1.0]}
+_DEFAULT_GRIDS: dict[str, dict[str, Any]] = {
+    "qda": _SHRINKAGE | {"pooling": [0.0, 0.25, 0.5, 0.75, 1.0]},
+    **dict.fromkeys(["lda", "naive", "mixture", "student"], _SHRINKAGE),
+    **{name: {"smoothing": [1.0, 0.01, 0.1, 10.0]} for name in ("bernoulli", "multinomial", "poisson", "categorical")},
+}
+
 
 def count_decisions(model: Classifier, decisions: np.ndarray, codes: np.ndarray, weights: Any) -> np.ndarray:
     shape = (len(model.actions) + 1, model.n_classes + 1)
@@ -105,15 +112,12 @@ def tune(
 ) -> Tuned:
     """Choose the options of least cross-validated risk from `grid`, which maps an option to its values.
 
-    The default grid covers shrinkage, and for "qda" pooling. Ties go to the earlier trial.
+    The default grid covers shrinkage, for "qda" also pooling, and for counts smoothing. Ties go to the earlier trial.
     """
     if grid is None:
-        grid = {"shrinkage": ["auto", 0.01, 0.03, 0.1, 0.3, 0.6, 1.0], "pooling": [0.0, 0.25, 0.5, 0.75, 1.0]}
-        grid = {
-            name: values
-            for name, values in grid.items()
-            if name not in options and (name != "pooling" or density == "qda")
-        }
+        if density not in _DEFAULT_GRIDS:
+            raise ValueError(f"there is no default grid for {density!r}: pass grid={{option: values}}")
+        grid = {name: values for name, values in _DEFAULT_GRIDS[density].items() if name not in options}
     choices = [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
     if not choices:
         raise ValueError(f"grid is {dict(grid)}, but each option in it needs one or more values")

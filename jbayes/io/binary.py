@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -18,12 +19,16 @@ def _batch_rows(n_columns: int) -> int:
     return int(np.clip(_CELLS_PER_BATCH // max(n_columns, 1), 1024, 1 << 19))
 
 
+def _index_names(schema: pa.Schema) -> list[Any]:
+    return (schema.pandas_metadata or {}).get("index_columns", [])
+
+
 class ParquetSource(Source):
     def __init__(self, path: Path) -> None:
         self.path = path
         with pq.ParquetFile(path) as file:
             self._schema, self.n_rows = file.schema_arrow, file.metadata.num_rows
-        self.names = self._schema.names
+        self.names, self.index_names = self._schema.names, _index_names(self._schema)
 
     def holds_categories(self, position: int) -> bool:
         return is_categorical(self._schema.types[position])
@@ -40,7 +45,7 @@ class ArrowSource(Source):
     def __init__(self, path: Path) -> None:
         self.path = path
         self._file = pa.ipc.open_file(pa.memory_map(str(path)))
-        self.names = self._file.schema.names
+        self.names, self.index_names = self._file.schema.names, _index_names(self._file.schema)
 
     def holds_categories(self, position: int) -> bool:
         return is_categorical(self._file.schema.types[position])

@@ -14,7 +14,7 @@ from typing import NamedTuple, TextIO
 
 import pyarrow as pa
 
-from jbayes.labels import listing
+from jbayes.labels import listing, loosely
 
 # This delimiter stands for any run of spaces and tabs.
 SPACES = " "
@@ -79,8 +79,8 @@ def is_blank(cells: Sequence[str]) -> bool:
     return not any(map(str.strip, cells))
 
 
-def detect(path: Path, options: TextOptions, expected: Sequence[str]) -> Dialect:
-    """`expected` are names that the caller will look for, and so are signs of a header."""
+def detect(path: Path, options: TextOptions, features: Sequence[str], others: Sequence[str]) -> Dialect:
+    """`features` and `others` are names that the caller will look for, and so are signs of a header."""
     with open_text(path, options.encoding) as file:
         lines = file.readlines(_SAMPLE_CHARACTERS)
         lines += itertools.islice(file, max(_LEAST_SAMPLE_LINES - len(lines), 0))
@@ -101,12 +101,16 @@ def detect(path: Path, options: TextOptions, expected: Sequence[str]) -> Dialect
     table = [cells for _, cells in rows]
     start = next((i for i, cells in enumerate(table) if not _looks_like_title(cells, width)), 0)
     # Only what stands above a clear header is a title; anything else there is data, and must not be dropped.
-    if options.header is False or (start and not _has_header(table[start:], options, expected)):
+    if options.header is False or (start and not _has_header(table[start:], options, features, others)):
         start = 0
-    has_header = _has_header(table[start:], options, expected)
+    if options.header is not False and table[start][0].startswith("#"):
+        table[start] = _uncommented(table[start], width)
+    has_header = _has_header(table[start:], options, features, others)
     data = [cells for cells in table[start + has_header :] if len(cells) == width]
     if has_header:
-        return Dialect(delimiter, len(table[start]), rows[start][0], table[start], data)
+        # Quotes after a space are not quotes to a CSV reader.
+        header = [re.sub(r'^"(.*)"$', r"\1", name) for name in table[start]]
+        return Dialect(delimiter, len(header), rows[start][0], header, data)
     return Dialect(delimiter, len(table[start]), 0, None, data)
 
 
@@ -129,33 +133,47 @@ def _sniff_delimiter(lines: list[str]) -> str:
             raise ValueError("cannot tell how its columns are separated: pass --delimiter") from None
 
 
+def _uncommented(cells: list[str], width: int) -> list[str]:
+    """A header without the mark that numpy.savetxt puts before it."""
+    return cells[1:] if cells[0] == "#" and len(cells) > width else [cells[0].removeprefix("# "), *cells[1:]]
+
+
 def _looks_like_title(cells: list[str], width: int) -> bool:
     filled = [cell for cell in cells if cell]
+    if cells[0] == "#" and len(cells) == width:
+        return False
+    if cells[0].partition(" ")[0] == "#":
+        return True
     if len(cells) == width:
         return width > 1 and filled == cells[:1] and not _NUMBER.fullmatch(cells[0])
     return 2 * sum(bool(_NUMBER.fullmatch(cell)) for cell in filled) < len(filled)
 
 
-def _has_header(table: list[list[str]], options: TextOptions, expected: Sequence[str]) -> bool:
+def _has_header(table: list[list[str]], options: TextOptions, features: Sequence[str], others: Sequence[str]) -> bool:
     if options.header is not None:
         return options.header
-    first, below = table[0], [cells for cells in table[1:50] if len(cells) == len(table[0])]
-    names, wanted = {cell.casefold() for cell in first}, {name.strip().casefold() for name in expected}
-    if any(not _NUMBER.fullmatch(name) for name in names & wanted) or (len(wanted) > 2 and wanted <= names):
+    first, below = table[0], [cells for cells in table[1:1000] if len(cells) == len(table[0])]
+    names, wanted = set(map(loosely, first)), set(map(loosely, features))
+    if wanted and wanted <= names:
+        return True
+    if any(not _NUMBER.fullmatch(name) for name in names & (wanted | set(map(loosely, others)))):
         return True
 
-    tops = [
-        cell
-        for column, cell in enumerate(first)
-        if cell not in options.missing and (not below or number_share(below, column, options) > 0.5)
-    ]
+    filled = [column for column, cell in enumerate(first) if cell not in options.missing]
+    tops = [first[column] for column in filled if not below or number_share(below[:50], column, options) > 0.5]
     numbers = [cell for cell in tops if _NUMBER.fullmatch(cell)]
-    counts_up = len(numbers) > 2 and numbers == [str(index) for index in range(len(numbers))]
-    if counts_up or (below and 0 < len(numbers) < len(tops)):
+    if tops and not numbers:
+        return True
+    # A name does not come up again in its column, as a category or a small count does.
+    recurring = sum(any(cells[column] == first[column] for cells in below) for column in filled)
+    if not tops and (len(filled) < len(first) or 2 * recurring >= len(filled) or any(map(_NUMBER.fullmatch, first))):
+        return False
+    if not tops and not recurring:
+        return True
+    counts_up = len(numbers) > 1 and numbers == list(map(str, range(len(numbers)))) and recurring < len(filled)
+    if not tops or counts_up or (below and len(numbers) < len(tops)):
         raise ValueError(f"its first row ({listing(first)}) could be names or data: pass --header or --no-header")
-    if not tops:
-        return not any(cell in options.missing or _NUMBER.fullmatch(cell) for cell in first)
-    return not numbers
+    return False
 
 
 def number_share(rows: list[list[str]], column: int, options: TextOptions) -> float:

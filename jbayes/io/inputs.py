@@ -61,7 +61,7 @@ class Inputs:
         """
         for path in self.paths:
             with readers.about(path):
-                source = readers.open_source(path, self.options, [*expected, *others])
+                source = readers.open_source(path, self.options, expected, readers.names_among(others))
                 taken = readers.positions(source, others)
                 weights = readers.positions(source, [] if self.weights is None else [self.weights])
                 features = choose(source, taken + weights + readers.positions(source, self.ignore))

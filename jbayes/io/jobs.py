@@ -1,9 +1,11 @@
 """Fitting, scoring, evaluating and sampling over files, in bounded memory."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -22,7 +24,7 @@ from jbayes.io.inputs import Inputs, Part, feature_names
 from jbayes.io.source import Source
 from jbayes.io.text import TextSource
 from jbayes.io.writers import write_tables
-from jbayes.labels import Label, as_names, level_values, listing
+from jbayes.labels import Label, as_names, level_values, listing, without_zero_fraction
 from jbayes.performance.measured import tally
 from jbayes.scoring import choose_outputs, score
 from jbayes.tables import label_array
@@ -37,7 +39,6 @@ def file_summary(inputs: Inputs, label: str, features: Sequence[str], settings: 
     """
     names: list[str] = []
     categorical: set[str] = set()
-    sources: list[Source] = []
 
     def choose(source: Source, taken: list[int]) -> dict[str, int]:
         # Later files follow the first one's names, in whatever order they hold them.
@@ -50,14 +51,19 @@ def file_summary(inputs: Inputs, label: str, features: Sequence[str], settings: 
         if not names:
             names.extend(as_names([source.names[i] for i in columns], "the list of feature columns"))
             categorical.update(source.names[i] for i in _categorical_columns(source, columns, settings))
-        sources.append(source)
         return dict(zip(names, columns, strict=True))
 
-    def of_batch(part: Part) -> Summary:
-        return summarize_sample(read_sample(*part.labelled(), None, None, list(categorical) or False), settings)
+    def of_batch(part: Part) -> tuple[bool, Summary]:
+        sample = read_sample(*part.labelled(), None, None, list(categorical) or False)
+        return isinstance(part.source, TextSource), summarize_sample(sample, settings)
 
-    total = functools.reduce(Summary.__add__, inputs.map(of_batch, choose, [label], features, categorical))
-    return total.renamed(_as_whole_numbers) if all(isinstance(each, TextSource) for each in sources) else total
+    # What type the labels of text files have is known only when all are read.
+    totals: dict[bool, Any] = defaultdict(int)
+    for is_text, summary in inputs.map(of_batch, choose, [label], readers.names_among(features), categorical):
+        totals[is_text] += summary
+    return functools.reduce(
+        Summary.__add__, (own.renamed(_as_whole_numbers) if text else own for text, own in totals.items())
+    )
 
 
 def _categorical_columns(source: Source, columns: list[int], settings: Settings) -> list[int]:
@@ -71,12 +77,13 @@ def _categorical_columns(source: Source, columns: list[int], settings: Settings)
 
 
 def _as_whole_numbers(labels: Sequence[Label]) -> Sequence[Label]:
-    """Labels read as text become integers if that loses nothing: "7" does, and "007" does not."""
+    """Labels read as text become integers if that loses nothing: "7" and "7.0" do, and "007" does not."""
+    plain = [without_zero_fraction(str(label)) for label in labels]
     try:
-        numbers = [int(label) for label in labels]
+        numbers = list(map(int, plain))
     except ValueError:
         return labels
-    return numbers if list(map(str, numbers)) == list(labels) else labels
+    return numbers if list(map(str, numbers)) == plain else labels
 
 
 def file_tally(model: Classifier, inputs: Inputs, label: str) -> np.ndarray:

@@ -13,7 +13,7 @@ from jbayes.io.dialect import TextOptions
 from jbayes.io.source import Source, is_position_name
 from jbayes.io.text import TextSource
 from jbayes.labels import listing
-from jbayes.tables import find_columns
+from jbayes.tables import find_columns, is_index_name
 
 _BINARY = (
     (ParquetSource, b"PAR1", (".parquet", ".pq")),
@@ -21,8 +21,7 @@ _BINARY = (
     (NpySource, b"\x93NUMPY", (".npy",)),
 )
 _POSITION = re.compile(r"-?\d+")
-# What pandas and R write for a frame's index. It is no measurement, and in sorted data it gives the class away.
-_INDEX_NAME = re.compile(r"|__index_level_\d+__|Unnamed: 0")
+_ARCHIVES = {b"PK\x03\x04": "a zip archive or an Excel workbook", b"\xfd7zXZ": "compressed with xz"}
 
 
 @contextmanager
@@ -34,8 +33,8 @@ def about(path: Path) -> Iterator[None]:
         raise ValueError(f"{path}: {error}") from None
 
 
-def open_source(path: Path, options: TextOptions, expected: Sequence[str] = ()) -> Source:
-    """`expected` are column names that the caller will look for."""
+def open_source(path: Path, options: TextOptions, features: Sequence[str] = (), others: Sequence[str] = ()) -> Source:
+    """`features` and `others` are column names that the caller will look for."""
     if not path.is_file():
         raise ValueError("it is not a regular file" if path.exists() else "there is no such file")
     with path.open("rb") as file:
@@ -43,7 +42,15 @@ def open_source(path: Path, options: TextOptions, expected: Sequence[str] = ()) 
     for kind, magic, suffixes in _BINARY:
         if start.startswith(magic) or path.suffix.lower() in suffixes:
             return kind(path)
-    return TextSource(path, options, expected)
+    for magic, what in _ARCHIVES.items():
+        if start.startswith(magic):
+            raise ValueError(f"it is {what}: unpack it, or save it as CSV")
+    return TextSource(path, options, features, others)
+
+
+def names_among(columns: Sequence[str]) -> list[str]:
+    """Those that cannot be positions."""
+    return [column for column in columns if not _POSITION.fullmatch(column)]
 
 
 def positions(source: Source, wanted: Sequence[str]) -> list[int]:
@@ -65,7 +72,11 @@ def positions(source: Source, wanted: Sequence[str]) -> list[int]:
 
 
 def remaining(source: Source, taken: Sequence[int]) -> list[int]:
-    return [i for i, name in enumerate(source.names) if i not in taken and not _INDEX_NAME.fullmatch(name)]
+    return [
+        i
+        for i, name in enumerate(source.names)
+        if i not in taken and not is_index_name(name) and name not in source.index_names
+    ]
 
 
 def model_columns(source: Source, model: Classifier, taken: Sequence[int]) -> list[int]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -22,6 +22,8 @@ class Source:
     # False if the file has no header, and `names` are made from positions.
     named: bool = True
     n_rows: int | None = None
+    # The columns that the file says were a frame's index.
+    index_names: Sequence[Any] = ()
     # Text rows with every cell empty, skipped so far.
     n_blank: int = 0
 

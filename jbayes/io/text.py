@@ -46,9 +46,9 @@ def unguard_formulas(text: pa.Array) -> pa.Array:
 
 
 class TextSource(Source):
-    def __init__(self, path: Path, options: TextOptions, expected: Sequence[str]) -> None:
+    def __init__(self, path: Path, options: TextOptions, features: Sequence[str], others: Sequence[str]) -> None:
         self.path, self._options = path, options
-        self._dialect = dialect = detect(path, options, expected)
+        self._dialect = dialect = detect(path, options, features, others)
         self.named = dialect.header is not None
         if dialect.header is not None:
             self.names = unguard_formulas(pa.array(dialect.header, pa.string())).to_pylist()
@@ -154,6 +154,8 @@ class TextSource(Source):
         if mark == "." and self._options.missing == MISSING and (numbers := _parse(column)) is not None:
             return numbers
         text = self._cleaned(column)
+        if pc.all(pc.is_in(lowered := pc.ascii_lower(text), pa.array(["true", "false", None]))).as_py():
+            return pc.equal(lowered, "true").cast(pa.float64())
         if mark == ",":
             # A point cannot be a decimal mark as well, so it is made unreadable.
             text = pc.replace_substring(pc.replace_substring(text, ".", "_"), ",", ".")

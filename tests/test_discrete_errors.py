@@ -1,0 +1,96 @@
+"""Exact errors of discrete models, and simulation of every family."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import stats
+
+import jbayes as jb
+from tests.families import FAMILIES, model_of
+
+KEY = jax.random.key(0)
+SEGMENTS = [
+    "1110111",
+    "0010010",
+    "1011101",
+    "1011011",
+    "0111010",
+    "1101011",
+    "1101111",
+    "1010010",
+    "1111111",
+    "1111011",
+]
+E1, E2 = [0.96, 0.04], [0.9, 0]
+
+
+@pytest.mark.parametrize(
+    ("p", "error"),
+    [
+        ([[0.8] * 3, [0.5] * 3], 0.302),
+        ([[0.9 if lit == "1" else 0.1 for lit in digit] for digit in SEGMENTS], 0.25997752),
+        (np.transpose([E1]), 0.04),
+        (np.transpose([E2]), 0.05),
+        (np.transpose([E1, E1]), 0.04),
+        (np.transpose([E1, E2]), 0.022),
+        (np.transpose([E2, E2]), 0.005),
+    ],
+    ids=["Duda, Hart and Stork", "seven segments", *(f"Cover {name}" for name in ("1", "2", "1 1", "1 2", "2 2"))],
+)
+def test_textbook_problems(p, error):
+    assert jb.bayes_error(jb.Classifier(jb.Bernoulli(p))) == pytest.approx(error, rel=1e-11)
+
+
+def test_the_binary_discriminant_of_duda_hart_and_stork():
+    ratios = jb.Classifier(jb.Bernoulli([[0.8] * 3, [0.5] * 3])).log_likelihood_ratio(np.eye(4, 3))
+    np.testing.assert_allclose([*ratios[:3] - ratios[3], ratios[3]], [1.3862943611198908] * 3 + [-2.748872195622466])
+
+
+def test_threenorm():
+    a = np.full(20, 2 / np.sqrt(20))
+    b = a * (-1) ** np.arange(20)
+    density = jb.GaussianMixture([[0.5, 0.5], [1, 0]], [[a, -a], [b, b]], np.broadcast_to(np.eye(20), (2, 2, 20, 20)))
+    error = jb.simulate(KEY, jb.Classifier(density), 400_000).error
+    assert abs(error.value - 0.10463315560799663) < 4 * error.stderr < 0.002
+
+
+def test_counts_far_in_the_tail():
+    last_small = int(299 / np.log(300))
+    expected = (stats.poisson.sf(last_small, 1) + stats.poisson.cdf(last_small, 300)) / 2
+    assert jb.bayes_error(jb.Classifier(jb.Poisson([[1], [300]]))) == pytest.approx(expected, rel=1e-9, abs=0)
+    coins = jb.Classifier(jb.Multinomial([[0.1, 0.9], [0.9, 0.1]], trials=301))
+    assert jb.bayes_error(coins) == pytest.approx(stats.binom.sf(150, 301, 0.1), rel=1e-9, abs=0)
+
+
+@pytest.mark.parametrize("name", [name for name in FAMILIES if name not in ("lda", "qda", "naive")])
+def test_simulation_agrees_with_another_way(name):
+    model = model_of(name).replace(reject_cost=0.3)
+    simulated = jb.simulate(KEY, model, 50_000).risk
+    if name in ("bernoulli", "categorical", "multinomial"):
+        assert abs(simulated.value - jb.analyze(model).risk) < 4 * simulated.stderr
+    else:
+        measured = jb.evaluate(model, *jax.jit(lambda key: model.sample(key, 50_000))(KEY)).risk
+        assert abs(simulated.value - measured.value) < 4 * np.hypot(simulated.stderr, measured.stderr)
+
+
+def test_another_truth_and_gradients():
+    model = jb.Classifier(jb.Bernoulli([[0.2], [0.7]]))
+
+    def error(p):
+        return jb.analyze(model, truth=jb.Classifier(jb.Bernoulli(p), priors=[0.25, 0.75])).error
+
+    assert error([[0.4], [0.9]]) == pytest.approx(0.25 * 0.4 + 0.75 * 0.1)
+    np.testing.assert_allclose(jax.grad(error)(jnp.array([[0.4], [0.9]])), [[0.25], [-0.75]], rtol=1e-5)
+
+
+def test_what_cannot_be_enumerated():
+    with pytest.raises(jb.NoExactFormError, match="simulate"):
+        jb.analyze(jb.Classifier(jb.Bernoulli(np.full((2, 40), 0.5))))
+    with pytest.raises(jb.NoExactFormError, match="simulate"):
+        jb.analyze(model_of("independent"))
+    with pytest.raises(ValueError, match=r"row \[1.0\]"):
+        jb.analyze(jb.Classifier(jb.Bernoulli([[0], [0]])), jb.Classifier(jb.Bernoulli([[0], [0.5]])))
+    named = [jb.Classifier(jb.Categorical([[[0.9, 0.1], [0.2, 0.8]]], [levels])) for levels in (["a", "b"], ["b", "a"])]
+    with pytest.raises(ValueError, match="levels"):
+        jb.analyze(*named)
