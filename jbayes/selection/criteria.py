@@ -1,0 +1,146 @@
+"""What makes one subset better than another.
+
+Each criterion is a function of two numbers for each pair of classes: the squared Mahalanobis `distance` between
+their means, and the `spread`, which is the Bhattacharyya distance that their covariances alone would give. Adding a
+feature lowers neither, and every criterion improves with both, so bounds on them bound the criterion.
+
+Subsets are ranked by *merit*: the score on a scale where more is better and nothing rounds to a limit.
+"""
+
+import math
+from typing import Any
+
+import jax.scipy.special
+import numpy as np
+import scipy.special
+
+from jbayes.arrays import AnyArray, namespace
+from jbayes.pytree import Pytree
+
+CRITERIA = ("snr", "pairwise_error", "bhattacharyya", "jeffries_matusita", "error")
+# These use each class's own covariance, and the rest the pooled one.
+UNPOOLED = ("bhattacharyya", "jeffries_matusita", "error")
+ERRORS = ("pairwise_error", "error")
+
+# Covers the rounding of a sum of exponentials or normal tails.
+_SUM_ROUNDING = 1e-13
+# Stands for 0, where the threshold between two classes would be 0 / 0.
+_LEAST_DISTANCE = 1e-30
+
+
+def special(xp: Any) -> Any:
+    return scipy.special if xp is np else jax.scipy.special
+
+
+def log_pair_errors(distance: AnyArray, priors: AnyArray) -> AnyArray:
+    """The logarithms of each pair's two terms of p(e), (2R, ...), when the classes share a covariance."""
+    xp = namespace(distance, priors)
+    precise = {} if xp is np else {"series_order": 8}
+    terms = [xp.log(prior) + special(xp).log_ndtr(-cut, **precise) for prior, cut in _cuts(xp, distance, priors)]
+    return xp.concatenate(terms)
+
+
+def _cuts(xp: Any, distance: AnyArray, priors: AnyArray) -> list[tuple[AnyArray, AnyArray]]:
+    """For each side of a pair: its prior, and how many deviations its mean lies from the Bayes threshold."""
+    first, second = priors.reshape(2, -1, *[1] * (distance.ndim - 1))
+    gap = xp.sqrt(xp.maximum(distance, _LEAST_DISTANCE))
+    shift = xp.log(first / second) / gap
+    return [(first, gap / 2 + shift), (second, gap / 2 - shift)]
+
+
+class Criterion(Pytree):
+    """A criterion over R pairs of classes. `priors` is (2, R): those of each pair's first and second class.
+
+    Arrays have the R pairs or the M covariances on their first axis. M is 1 if the classes share one; if not, there
+    is the mean covariance of each pair and then that of each class.
+    """
+
+    leaf_names = ("priors",)
+    static_names = ("name", "n_classes", "shared")
+    priors: AnyArray
+    name: str
+    n_classes: int
+    shared: bool
+
+    def __init__(self, name: str, priors: AnyArray, n_classes: int, shared: bool) -> None:
+        self._set(name=name, priors=priors, n_classes=n_classes, shared=shared)
+
+    @property
+    def of_pairs(self) -> slice:
+        """The covariances that measure the pairs' distances. A shared one broadcasts."""
+        return slice(self.priors.shape[-1])
+
+    @property
+    def summed(self) -> bool:
+        """Whether all pairs count, and not only the worst. With one pair, its distance ranks the subsets."""
+        return self.n_classes > 2 and self.name in ("pairwise_error", "jeffries_matusita")
+
+    @property
+    def integrated(self) -> bool:
+        """Whether the merit is an integral, of which distance and spread give only a bound."""
+        return self.name == "error" and not self.shared
+
+    def spread(self, xp: Any, variances: AnyArray, log: Any = None) -> AnyArray:
+        """What a feature adds to each pair's spread, from what is left of its variance in each covariance."""
+        if self.shared:
+            return 0.0
+        if len(variances) == 3:
+            mean, first, second = variances[:1], variances[1:2], variances[2:]
+        else:
+            own = variances[self.of_pairs.stop :]
+            mean, (first, second) = variances[self.of_pairs], (own[i] for i in np.triu_indices(len(own), 1))
+        positive = (mean > 0) & (first > 0) & (second > 0)
+        return (log or xp.log)(xp.where(positive, mean * mean, 1) / xp.where(positive, first * second, 1)) / 4
+
+    def terms(self, xp: Any, distance: AnyArray, spread: AnyArray) -> AnyArray:
+        """Each pair's part in a subset's *rating*, which is a cheap form of its merit, in the same order."""
+        if self.name == "pairwise_error" and self.summed:
+            cuts = _cuts(xp, distance, self.priors)
+            return sum(-prior / 2 * special(xp).erfc(cut * math.sqrt(0.5)) for prior, cut in cuts)
+        separation = self._separation(distance, spread)
+        return -xp.exp(-separation) if self.summed else separation
+
+    def rating(self, xp: Any, distance: AnyArray, spread: AnyArray) -> AnyArray:
+        terms = self.terms(xp, distance, spread)
+        return terms.sum(0) if self.summed else terms.min(0)
+
+    def merit_bound(self, rating: np.ndarray) -> np.ndarray:
+        """The most merit that a subset of this rating can have. -inf stays, and NaN bounds nothing."""
+        rating = np.where(np.isnan(rating), np.inf, rating)
+        if self.summed:
+            count = self.priors.shape[-1] if self.name == "jeffries_matusita" else 1
+            with np.errstate(divide="ignore"):
+                bound = -np.log(np.maximum(-rating, 0) / count)
+        elif self.integrated:
+            # Kailath's lower bound on p(e).
+            log_overlap = np.minimum(np.log(4 * self.priors.prod()) - 2 * rating, 0)
+            bound = np.log(2 + 2 * np.sqrt(-np.expm1(log_overlap - _SUM_ROUNDING))) - log_overlap
+        else:
+            return rating
+        return np.where(rating == -np.inf, rating, bound * (1 + np.sign(bound) * _SUM_ROUNDING) + _SUM_ROUNDING)
+
+    def merit(self, distance: AnyArray, spread: AnyArray) -> AnyArray:
+        """The merit, unless the criterion is `integrated`."""
+        xp = namespace(distance, self)
+        if not self.summed:
+            return self._separation(distance, spread).min(0)
+        if self.name == "pairwise_error":
+            return -special(xp).logsumexp(log_pair_errors(distance, self.priors), axis=0)
+        return math.log(len(distance)) - special(xp).logsumexp(-self._separation(distance, spread), axis=0)
+
+    def score(self, merit: AnyArray) -> AnyArray:
+        """The criterion itself."""
+        xp = namespace(merit, self)
+        if self.name == "snr":
+            return xp.sqrt(merit) / 2
+        if self.name in ERRORS:
+            return xp.exp(-merit) if self.summed or self.integrated else self.linear_error(merit)
+        distance = xp.maximum(merit, 0) / (8 if self.shared and not self.summed else 1)
+        return distance if self.name == "bhattacharyya" else -2 * xp.expm1(-distance)
+
+    def linear_error(self, distance: AnyArray) -> AnyArray:
+        """p(e) of two classes that share a covariance."""
+        return namespace(distance, self).exp(log_pair_errors(distance[None], self.priors)).sum(0)
+
+    def _separation(self, distance: AnyArray, spread: AnyArray) -> AnyArray:
+        return distance if self.shared and not self.summed else distance * 0.125 + spread

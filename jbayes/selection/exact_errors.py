@@ -1,0 +1,72 @@
+"""The exact p(e) of many subsets, where it is more than a normal tail."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jbayes.arrays import AnyArray, namespace
+from jbayes.classifier import Classifier
+from jbayes.densities.diagonal import DiagonalGaussian
+from jbayes.engine.plan import compiler_options
+from jbayes.engine.workers import map_units, spans
+from jbayes.performance.exact import bayes_error
+from jbayes.performance.pairs import log_bayes_error
+from jbayes.pytree import is_traced
+
+_BATCH = 64
+# Subsets are padded to a multiple of this, so that neighbouring sizes share compiled code.
+_SIZE_STEP = 4
+
+
+def log_errors(gap: AnyArray, own: AnyArray, priors: AnyArray, subsets: AnyArray, wanted: AnyArray) -> AnyArray:
+    """Two classes' log p(e) on the `wanted` rows of `subsets`, where -1 is no feature. Other rows get any value."""
+    if is_traced(gap, own, priors, subsets):
+        parts = _marginals(jnp, jnp.asarray(gap), jnp.asarray(own), jnp.where(wanted[:, None], subsets, -1))
+        return _of_batch(*parts, priors)
+    chosen, kernel = (
+        np.pad(subsets[wanted], ((0, 0), (0, -subsets.shape[1] % _SIZE_STEP)), constant_values=-1),
+        _kernel(),
+    )
+
+    def of_span(span: slice) -> np.ndarray:
+        batch = chosen[np.minimum(span.start + np.arange(_BATCH), span.stop - 1)]
+        return np.asarray(kernel(*_marginals(np, gap, own, batch), priors))[: span.stop - span.start]
+
+    result = np.zeros(len(subsets))
+    result[wanted] = np.concatenate([np.empty(0), *map_units(of_span, spans(len(chosen), _BATCH))])
+    return result
+
+
+def one_feature_errors(gaps: AnyArray, cov: AnyArray, priors: AnyArray, features: AnyArray) -> AnyArray:
+    """p(e) of any number of classes on each of `features`. The first gaps are those from the first class."""
+    xp = namespace(gaps, cov, priors, features)
+    means = xp.concatenate([0 * gaps[:1], gaps[: len(priors) - 1]])
+    variances = xp.broadcast_to(xp.diagonal(cov, axis1=1, axis2=2), means.shape)
+
+    def error(feature: AnyArray) -> AnyArray:
+        return bayes_error(
+            Classifier(DiagonalGaussian(means[:, feature, None], variances[:, feature, None]), priors=priors)
+        )
+
+    return np.array([error(feature) for feature in features]) if xp is np else jax.vmap(error)(features)
+
+
+def _marginals(xp: Any, gap: AnyArray, own: AnyArray, subsets: AnyArray) -> tuple[AnyArray, AnyArray]:
+    """Means (B, 2, k) and covariances (B, 2, k, k). No feature is noise, the same in both classes."""
+    present = subsets >= 0
+    gaps = xp.where(present, gap[subsets], 0)
+    cov = own[:, subsets[:, :, None], subsets[:, None]]
+    cov = xp.where(present[:, :, None] & present[:, None], cov, xp.eye(subsets.shape[1], dtype=cov.dtype))
+    return xp.stack([0 * gaps, gaps], 1), cov.swapaxes(0, 1)
+
+
+def _of_batch(means: AnyArray, cov: AnyArray, priors: AnyArray) -> jax.Array:
+    return jax.vmap(log_bayes_error, (0, 0, None))(means, cov, priors)
+
+
+@functools.cache
+def _kernel() -> Any:
+    return jax.jit(_of_batch, compiler_options=compiler_options())

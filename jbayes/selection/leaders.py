@@ -1,0 +1,56 @@
+"""The best subsets so far, and the tie rule."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from jbayes.arrays import AnyArray, namespace
+
+# Merits that agree in this many bits, about 10 digits, tie. Otherwise rounding would order equal subsets.
+_TIE_BITS = 33
+
+
+def rounded(merits: AnyArray) -> AnyArray:
+    xp = namespace(merits)
+    bits = min(_TIE_BITS, np.finfo(merits.dtype).nmant - 4)
+    fraction, exponent = xp.frexp(merits)
+    return xp.ldexp(xp.round(fraction * 2.0**bits), exponent - bits)
+
+
+class Leaders(NamedTuple):
+    """At most `top` different subsets, best first; among ties, in dictionary order. Merging is associative."""
+
+    top: int
+    subsets: np.ndarray
+    merits: np.ndarray
+
+    @classmethod
+    def none(cls, top: int, k: int) -> "Leaders":
+        return cls(top, np.empty((0, k), np.intp), np.empty(0))
+
+    def merge(self, subsets: np.ndarray, merits: np.ndarray) -> "Leaders":
+        wanted = (merits > -np.inf) & (rounded(merits) >= self._bar())
+        if not wanted.any():
+            return self
+        subsets = np.concatenate([self.subsets, subsets[wanted]])
+        merits = np.concatenate([self.merits, merits[wanted]])
+        order = np.lexsort([*subsets.T[::-1], -rounded(merits)])
+        order = order[np.append(True, np.diff(subsets[order], axis=0).any(1))][: self.top]
+        return Leaders(self.top, subsets[order], merits[order])
+
+    def admits(self, bounds: np.ndarray, earliest: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """Which families of subsets could hold a new leader, given a bound on the merit in each.
+
+        `earliest(indices)` gives the first subset, in dictionary order, of some families. It settles ties, without
+        which a model of interchangeable features would have every subset scored.
+        """
+        keys, bar = rounded(bounds), self._bar()
+        admitted = keys > bar
+        if bar > -np.inf and len(tied := np.flatnonzero(keys == bar)):
+            difference = earliest(tied) - self.subsets[-1]
+            admitted[tied] = difference[np.arange(len(tied)), (difference != 0).argmax(1)] < 0
+        return admitted
+
+    def _bar(self) -> float:
+        return rounded(self.merits[-1]) if len(self.merits) == self.top else -np.inf

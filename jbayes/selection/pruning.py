@@ -1,0 +1,185 @@
+"""Branch and bound, depth first, over batches of nodes.
+
+A node marks each position IN, FREE or OUT, and is factorised afresh, so rounding does not build up and a unit of
+work is just some nodes. A node that wants m more positions orders its free ones: child t keeps the first t and
+drops the next, and once m - 2 are kept the last two are found by trying all pairs.
+"""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from scipy.special import gammaln
+
+from jbayes.engine.plan import on_cpu
+from jbayes.engine.workers import core_count, in_float64, map_units, spans
+from jbayes.selection import bounds
+from jbayes.selection.bounds import FREE, IN, OUT, Split
+from jbayes.selection.exact_errors import log_errors
+from jbayes.selection.leaders import Leaders
+from jbayes.selection.problem import MOST_INFLATION
+from jbayes.selection.state import State
+from jbayes.selection.screen import Scorer, Screen
+
+# Costs are rough nanoseconds of one core, as for the enumeration.
+_BATCH_COST = 1e6
+_CALL_COST = 5e5
+_MOST_LANES = 32
+_UNIT_BATCHES = 4
+# Covers the error of the integral that gives p(e).
+_QUADRATURE_MARGIN = 1e-9
+# The share of the enumeration's cost that may go on finding out whether pruning is cheaper.
+_PROBE_SHARE = 0.15
+_FEWEST_PROBE_STEPS = 4
+
+
+class Expanded(NamedTuple):
+    """What a unit of nodes leaves: their open children, the leaders, and how many subsets it looked at."""
+
+    children: np.ndarray
+    leaders: Leaders
+    evaluated: int
+
+
+class Pruning:
+    def __init__(self, scorer: Scorer, k: int) -> None:
+        self.scorer, self.k, self.space = scorer, k, scorer.space
+        self.wanted, n = k - len(self.space.included), scorer.n_positions
+        problem = scorer.problem
+        self.node_cost = n * n * (len(problem.matrices) * (10 + n / 5) + 10 * len(problem.gaps))
+        self.node_cost += 200 * n * n if problem.criterion.integrated else 0
+        self.lanes = int(np.clip(_BATCH_COST / self.node_cost, 1, _MOST_LANES)) * (1 if on_cpu() else 256)
+        self.root = np.full((1, n), FREE, np.int8)
+
+    def steps(self, state: State) -> Iterator[State]:
+        nodes, n_devices = self.root if state.nodes is None else state.nodes, len(self._on_devices)
+        shares = self._shares(nodes)
+        n_units = 2 * max(core_count(), n_devices)
+        while len(nodes):
+            size = self.lanes * min(-(-len(nodes) // (n_units * self.lanes)), _UNIT_BATCHES)
+            rest = max(len(nodes) - n_units * size, 0)
+            taken = nodes[rest:]
+            units = [(taken[span], state.leaders, i % n_devices) for i, span in enumerate(spans(len(taken), size))]
+            results = list(map_units(lambda unit: self.expand(*unit), units))
+            leaders = state.leaders
+            for result in results:
+                leaders = leaders.merge(result.leaders.subsets, result.leaders.merits)
+            children = np.concatenate([result.children for result in results])
+            nodes = np.concatenate([nodes[:rest], children])
+            shares = np.concatenate([shares[:rest], self._shares(children)])
+            evaluated = state.evaluated + sum(result.evaluated for result in results)
+            done = max(1 - float(shares.sum()), state.done)
+            state = State("prune", leaders, evaluated, done, not len(nodes), nodes=nodes)
+            yield state
+
+    def is_cheaper(self, cost: float, leaders: Leaders) -> bool:
+        """Whether the tree would cost less than `cost`, judged from a sample of each level (Knuth's estimate)."""
+        step_cost = _CALL_COST + self.lanes * self.node_cost
+        # The probe has one core, and the search would have all.
+        most_steps = _PROBE_SHARE * cost / core_count() / step_cost
+        if most_steps < _FEWEST_PROBE_STEPS:
+            return False
+        if self._most_nodes() * self.node_cost < cost:
+            return True
+        random, nodes, weight, estimate, steps = np.random.default_rng(0), self.root, 1.0, 0.0, 0
+        while len(nodes) and steps < most_steps and estimate < cost:
+            estimate += weight * len(nodes) * self.node_cost
+            if len(nodes) > self.lanes:
+                weight *= len(nodes) / self.lanes
+                nodes = nodes[random.choice(len(nodes), self.lanes, replace=False)]
+            nodes, leaders, _ = in_float64(functools.partial(self.expand, nodes, leaders, 0))
+            steps += 1
+        # The levels that were not reached are taken to be as wide as the last.
+        depth = int(((nodes == FREE).sum(1) - self._wanted(nodes)).max(initial=0))
+        return estimate + weight * len(nodes) * self.node_cost * depth / 4 < cost
+
+    def expand(self, nodes: np.ndarray, leaders: Leaders, device: int) -> Expanded:
+        """One unit of work."""
+        wanted, free = self._wanted(nodes), nodes == FREE
+        place, if_reached, if_dropped = self._split(nodes, wanted, device)
+        parent, dropped = np.nonzero(free & (place < wanted[:, None] - 2))
+
+        def child(indices: np.ndarray) -> np.ndarray:
+            rows, at = parent[indices], place[parent[indices], dropped[indices]][:, None]
+            return np.where(free[rows] & (place[rows] <= at), np.where(place[rows] < at, IN, OUT), nodes[rows])
+
+        # Every node also has one prefix, of what it keeps and its first m - 2 free positions.
+        kept = (nodes == IN) | (free & (place < wanted[:, None] - 2))
+        reach = if_reached[free & (place == wanted[:, None] - 2)]
+        leaders, evaluated = self._close(kept, free & ~kept, reach, leaders)
+        limits = if_dropped[parent, dropped]
+        admitted = np.flatnonzero(leaders.admits(limits, lambda tied: self._earliest(child(tied))))
+        children = child(admitted[np.argsort(limits[admitted], kind="stable")]).astype(np.int8)
+        children, leaders, settled = self._settle(children, leaders)
+        return Expanded(children, leaders, len(nodes) + evaluated + settled)
+
+    def _split(self, nodes: np.ndarray, wanted: np.ndarray, device: int) -> Split:
+        """The kernel's answer, with bounds on the merit in place of those on the rating."""
+        padded = np.minimum(np.arange(len(nodes) + -len(nodes) % self.lanes), len(nodes) - 1).reshape(-1, self.lanes)
+        parts = [jax.device_get(bounds.kernel()(self._on_devices[device], nodes[i], wanted[i])) for i in padded]
+        place, *ratings = (np.concatenate(each)[: len(nodes)] for each in zip(*parts, strict=True))
+        ceiling = self._error_bounds(nodes)[:, None]
+        return Split(place, *(np.minimum(self.scorer.problem.criterion.merit_bound(r), ceiling) for r in ratings))
+
+    def _error_bounds(self, nodes: np.ndarray) -> np.ndarray:
+        """Where the merit is an integral: that of all of a node's positions, which no subset of them beats."""
+        problem, everything = self.scorer.problem, np.full(len(nodes), True)
+        if not problem.criterion.integrated or self.scorer.inflation >= MOST_INFLATION:
+            return np.full(len(nodes), np.inf)
+        included = np.broadcast_to(self.space.included, (len(nodes), len(self.space.included)))
+        subsets = np.hstack([included, np.where(nodes == OUT, -1, self.space.features)])
+        merits = -log_errors(problem.gaps[0], problem.own, problem.priors, subsets, everything)
+        margin = self.scorer.margin(subsets.shape[1]) + _QUADRATURE_MARGIN
+        return np.nan_to_num(merits + (merits + 1) * margin, nan=np.inf, posinf=np.inf)
+
+    def _settle(self, nodes: np.ndarray, leaders: Leaders) -> tuple[np.ndarray, Leaders, int]:
+        """Apply the groups to new nodes, and finish those that need no more branching."""
+        if self.space.grouped:
+            entered, left = self.space.members(nodes == IN) > 0, self.space.members(nodes == OUT) > 0
+            nodes = np.select([entered, left], [IN, OUT], FREE).astype(np.int8)[~(entered & left).any(1)]
+        wanted, n_free = self._wanted(nodes), (nodes == FREE).sum(1)
+        single, few = (wanted == 0) | (wanted == n_free), (wanted > 0) & (wanted <= 2) & (wanted < n_free)
+        if single.any():
+            chosen = np.where(wanted[single, None] == 0, nodes[single] == IN, nodes[single] != OUT)
+            positions = np.nonzero(chosen)[1].reshape(len(chosen), -1)
+            leaders = self.scorer.rescore(leaders, np.full(len(chosen), np.inf), positions.__getitem__)
+        evaluated = int(single.sum())
+        if few.any():
+            # A node that wants one position frees another, to make a pair.
+            kept = (nodes[few] == IN) & (np.cumsum(nodes[few] == IN, 1) <= self.wanted - 2)
+            leaders, count = self._close(kept, (nodes[few] != OUT) & ~kept, np.full(len(kept), np.inf), leaders)
+            evaluated += count
+        return nodes[(wanted > 2) & (wanted < n_free)], leaders, evaluated
+
+    def _close(self, kept: np.ndarray, free: np.ndarray, limits: np.ndarray, leaders: Leaders) -> tuple[Leaders, int]:
+        tried = leaders.admits(limits, lambda tied: self.scorer.earliest(kept[tied], free[tied], self.k))
+        prefixes, free = np.nonzero(kept[tried])[1].reshape(-1, self.wanted - 2), free[tried]
+        leaders = self.scorer.complete(leaders, prefixes, free.__getitem__, limits[tried])
+        return leaders, int((free.sum(1) * (free.sum(1) - 1) // 2).sum())
+
+    def _wanted(self, nodes: np.ndarray) -> np.ndarray:
+        return self.wanted - (nodes == IN).sum(1)
+
+    def _earliest(self, nodes: np.ndarray) -> np.ndarray:
+        return self.scorer.earliest(nodes == IN, nodes == FREE, self.k)
+
+    def _most_nodes(self) -> float:
+        return float(min(math.comb(self.scorer.n_positions - 2, self.wanted - 2), 10**200))
+
+    def _shares(self, nodes: np.ndarray) -> np.ndarray:
+        """Each node's share of all subsets, groups aside."""
+
+        def log_count(of: np.ndarray) -> np.ndarray:
+            n, m = (of == FREE).sum(1), self._wanted(of)
+            return gammaln(n + 1) - gammaln(m + 1) - gammaln(n - m + 1)
+
+        return np.exp(log_count(nodes) - log_count(self.root))
+
+    @functools.cached_property
+    def _on_devices(self) -> list[Screen]:
+        self.scorer.screen(self.k)
+        screen = self.scorer.screen(len(self.space.included) + self.scorer.n_positions)
+        return in_float64(lambda: [jax.device_put(screen, device) for device in jax.local_devices()])

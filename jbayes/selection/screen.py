@@ -1,0 +1,241 @@
+"""Upper bounds on the merit of a prefix and one or two more features, from the prefix's factor.
+
+Rounding acts as a small change to the covariance, and changes a distance by at most that much times the subset's
+variance inflation. `Screen` enlarges every distance by that margin, so no bound is below the exact merit.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.linalg import lapack
+
+from jbayes.arrays import AnyArray
+from jbayes.engine.workers import spans
+from jbayes.selection.criteria import Criterion
+from jbayes.selection.elimination import factorise, inverse_root, whiten
+from jbayes.selection.leaders import Leaders
+from jbayes.selection.problem import MOST_INFLATION, Problem, blocks
+from jbayes.selection.space import Space
+
+EPSILON = float(np.finfo(np.float64).eps)
+_BATCH_NUMBERS = 1 << 15
+_FIRST_RESCORED = 16
+
+
+class Screen(NamedTuple):
+    """The positions' covariances (M, n, n) and gaps (R, n) given the included features, and what those score."""
+
+    criterion: Criterion
+    matrices: AnyArray
+    gaps: AnyArray
+    distance: AnyArray
+    spread: AnyArray
+    codes: AnyArray
+
+
+class Extensions(NamedTuple):
+    """Some features, given a prefix. The last axes are (M or R, features, prefixes)."""
+
+    # One over the deviation that the prefix leaves; in that unit, the covariance with each whitened prefix feature.
+    scale: AnyArray
+    loadings: tuple[AnyArray, ...]
+    # The feature's own part of the whitened gap.
+    gap: AnyArray
+    # Of the prefix with the feature. There is no spread where the classes share a covariance.
+    distance: AnyArray
+    spread: AnyArray = None
+    added_spread: AnyArray = None
+
+
+class Prefixes:
+    """The factors of the prefixes in the (p, B) `columns`."""
+
+    def __init__(self, xp: Any, screen: Screen, columns: AnyArray) -> None:
+        self._xp, self._criterion = xp, screen.criterion
+        self.steps = factorise(xp, blocks(screen.matrices, columns))
+        gaps = xp.moveaxis(screen.gaps[:, columns], 0, 1)[:, :, None]
+        self.gaps = list(whiten(self.steps, gaps, screen.criterion.of_pairs))
+        none = xp.zeros(columns.shape[1])
+        self.distance = sum((row * row for row in self.gaps), screen.distance[:, None, None] + none)
+        spreads = (screen.criterion.spread(xp, step.pivot) for step in self.steps)
+        self.spread = sum(spreads, screen.spread[:, None, None] + none)
+
+    def extend(self, cross: AnyArray, variances: AnyArray, gaps: AnyArray) -> Extensions:
+        """`cross` (p, M, n, B) holds the features' covariances with the prefix; the others are (M or R, n, 1)."""
+        loadings = list(whiten(self.steps, cross))
+        for row, gap in zip(loadings, self.gaps, strict=True):
+            variances, gaps = variances - row * row, gaps - row[self._criterion.of_pairs] * gap
+        variances = self._xp.broadcast_to(variances, cross.shape[1:])
+        scale = inverse_root(self._xp, variances)
+        gaps = gaps * scale[self._criterion.of_pairs]
+        added, spread = None, None
+        if not self._criterion.shared:
+            added = self._criterion.spread(self._xp, variances)
+            spread = self.spread + added
+        return Extensions(scale, tuple(row * scale for row in loadings), gaps, self.distance + gaps**2, spread, added)
+
+
+def close_pairs(
+    xp: Any, criterion: Criterion, left: Extensions, right: Extensions, correlation: AnyArray, log: Any = None
+) -> tuple[AnyArray, AnyArray, AnyArray]:
+    """Distance, spread and whether both exist, for a prefix and two features with this partial correlation."""
+    pairs, unexplained = criterion.of_pairs, 1 - correlation * correlation
+    residual = right.gap - correlation[pairs] * left.gap
+    distance = left.distance + residual * residual * (1 / unexplained[pairs])
+    spread = 0.0 if criterion.shared else left.spread + right.added_spread + criterion.spread(xp, unexplained, log)
+    return distance, spread, functools.reduce(xp.logical_and, list(unexplained > 0))
+
+
+class Scorer:
+    """Finds the leaders among the completions of some prefixes, in NumPy."""
+
+    def __init__(self, problem: Problem, space: Space) -> None:
+        self.problem, self.space = problem, space
+        self.n_positions = len(space.features)
+        self._screens: dict[int, Screen] = {}
+
+    @functools.cached_property
+    def inflation(self) -> float:
+        """The most variance inflation in any regular subset."""
+        most = 0.0
+        for matrix in self._ordered():
+            root, failed = lapack.dpotrf(matrix.T, lower=True)
+            if failed:
+                return MOST_INFLATION
+            inverse = lapack.dtrtri(root, lower=True, overwrite_c=True)[0]
+            most = max(most, np.einsum("ij,ij,j->", inverse, inverse, np.diagonal(matrix)))
+        return min(most, MOST_INFLATION)
+
+    def margin(self, size: int) -> float:
+        """Covers the ridge, the bound's rounding and the exact merit's, in matrices of this size."""
+        return 3 * size * EPSILON * self.inflation
+
+    def screen(self, size: int) -> Screen:
+        """For bounds that factorise at most `size` features."""
+        if size not in self._screens:
+            self._screens[size] = self._make_screen(size)
+        return self._screens[size]
+
+    def single_bounds(self, prefixes: np.ndarray, size: int) -> np.ndarray:
+        """(B, n) bounds for each prefix and one more position."""
+        screen = self.screen(size)
+        with np.errstate(all="ignore"):
+            singles = self._extensions(screen, prefixes, self.n_positions)
+            rating = screen.criterion.rating(np, singles.distance, 0 if singles.spread is None else singles.spread).T
+        rating[screen.codes[prefixes].sum(1)[:, None] + screen.codes != 0] = -np.inf
+        np.put_along_axis(rating, prefixes, -np.inf, 1)
+        return screen.criterion.merit_bound(rating)
+
+    def rescore(self, leaders: Leaders, bounds: np.ndarray, positions: Callable[[np.ndarray], np.ndarray]) -> Leaders:
+        """Score exactly the subsets whose bounds could place them. `positions(indices)` makes those subsets."""
+
+        def score(leaders: Leaders, indices: np.ndarray) -> Leaders:
+            rows = positions(indices)
+            subsets = self.space.subsets(rows[self.space.is_whole(rows)] if self.space.grouped else rows)
+            return leaders.merge(subsets, self.problem.merits(subsets))
+
+        step = max(_FIRST_RESCORED, leaders.top)
+        return _best_first(leaders, bounds, lambda indices: self.space.subsets(positions(indices)), score, step, None)
+
+    def complete(
+        self, leaders: Leaders, prefixes: np.ndarray, free: Callable[[np.ndarray], np.ndarray], bounds: np.ndarray
+    ) -> Leaders:
+        """Try each prefix whose bound could place it with every pair of the positions that `free(indices)` marks."""
+
+        def earliest(indices: np.ndarray) -> np.ndarray:
+            inside = np.zeros((len(indices), self.n_positions), bool)
+            np.put_along_axis(inside, prefixes[indices], True, 1)
+            return self.earliest(inside, free(indices), leaders.subsets.shape[1])
+
+        def score(leaders: Leaders, indices: np.ndarray) -> Leaders:
+            return self._complete_batch(leaders, prefixes[indices], free(indices))
+
+        if not len(prefixes):
+            return leaders
+        # An enumeration's last prefix has the most free positions.
+        width = int(np.flatnonzero(free(np.array([-1]))[0])[-1]) + 1
+        most = max(2 * _BATCH_NUMBERS // (max(width, prefixes.shape[1]) ** 2 * self.depth), 1)
+        return _best_first(leaders, bounds, earliest, score, min(leaders.top, most), most)
+
+    def earliest(self, inside: np.ndarray, free: np.ndarray, k: int) -> np.ndarray:
+        """The first subset in dictionary order with all positions `inside` and some `free` ones, groups aside."""
+        order = np.where(inside, -1, np.where(free, self.space.features, self.problem.n_features))
+        return self.space.subsets(np.argsort(order, 1)[:, : k - len(self.space.included)])
+
+    @property
+    def depth(self) -> int:
+        """How many numbers a kernel keeps for one subset."""
+        return max(len(self.problem.matrices), len(self.problem.gaps))
+
+    def _complete_batch(self, leaders: Leaders, prefixes: np.ndarray, free: np.ndarray) -> Leaders:
+        screen, width = self.screen(leaders.subsets.shape[1]), int(np.flatnonzero(free.any(0))[-1]) + 1
+        with np.errstate(all="ignore"):
+            singles = self._extensions(screen, prefixes, width)
+        # With the prefixes before the features, one matrix product serves all pairs.
+        loadings = np.array(singles.loadings).reshape(-1, *singles.scale.shape).transpose(1, 3, 0, 2).copy()
+        parts = [None if part is None else part.swapaxes(1, 2).copy() for part in singles._replace(loadings=None)]
+        codes = np.where(free[:, :width], screen.codes[:width], np.inf)
+        needed = -screen.codes[prefixes].sum(1)[:, None] - codes
+        for rows in spans(width, max(4 * _BATCH_NUMBERS // (len(prefixes) * width * self.depth), 1)):
+            stop = rows.stop
+            left = Extensions._make(None if part is None else part[:, :, rows, None] for part in parts)
+            right = Extensions._make(None if part is None else part[:, :, None, :stop] for part in parts)
+            with np.errstate(all="ignore"):
+                correlation = screen.matrices[:, None, rows, :stop] * left.scale * right.scale
+                correlation -= loadings[..., rows].mT @ loadings[..., :stop]
+                distance, spread, exists = close_pairs(np, screen.criterion, left, right, correlation)
+                rating = screen.criterion.rating(np, distance, spread)
+            exists &= (needed[:, rows, None] == codes[:, None, :stop]) & np.tri(*rating.shape[1:], rows.start - 1, bool)
+            found = np.flatnonzero(exists)
+
+            def positions(indices: np.ndarray, found: np.ndarray = found, rows: slice = rows) -> np.ndarray:
+                prefix, i, j = np.unravel_index(found[indices], (len(prefixes), rows.stop - rows.start, rows.stop))
+                return np.column_stack([prefixes[prefix], rows.start + i, j])
+
+            leaders = self.rescore(leaders, screen.criterion.merit_bound(rating.take(found)), positions)
+        return leaders
+
+    def _extensions(self, screen: Screen, prefixes: np.ndarray, width: int) -> Extensions:
+        cross = screen.matrices[:, prefixes.T, :width].transpose(1, 0, 3, 2)
+        variances = np.diagonal(screen.matrices, axis1=1, axis2=2)[:, :width, None]
+        return Prefixes(np, screen, prefixes.T).extend(cross, variances, screen.gaps[:, :width, None])
+
+    def _ordered(self) -> np.ndarray:
+        """A copy of the covariances, with the included features first and then the positions."""
+        order = np.concatenate([self.space.included, self.space.features])
+        return self.problem.matrices.take(order, 1).take(order, 2)
+
+    def _make_screen(self, size: int) -> Screen:
+        criterion, matrices, margin = self.problem.criterion, self._ordered(), self.margin(size)
+        # With this ridge a repeated feature adds nothing, where it would add rounding divided by rounding.
+        np.einsum("mii->mi", matrices)[:] *= 1 + size * EPSILON
+        gaps = self.problem.gaps[:, np.concatenate([self.space.included, self.space.features])] * np.sqrt(1 + margin)
+        distance, spread = np.zeros(len(gaps)), np.full(len(gaps), 0 if criterion.shared else margin)
+        for _ in self.space.included:
+            spread = spread + criterion.spread(np, matrices[:, 0, 0])
+            scale = inverse_root(np, matrices[:, 0, :1])
+            column, gap = matrices[:, 0, 1:] * scale, gaps[:, :1] * scale[criterion.of_pairs]
+            matrices = matrices[:, 1:, 1:] - column[:, :, None] * column[:, None]
+            gaps, distance = gaps[:, 1:] - column[criterion.of_pairs] * gap, distance + gap[:, 0] ** 2
+        return Screen(criterion, matrices, gaps, distance, spread, self.space.codes)
+
+
+def _best_first(
+    leaders: Leaders,
+    bounds: np.ndarray,
+    earliest: Callable[[np.ndarray], np.ndarray],
+    score: Callable[[Leaders, np.ndarray], Leaders],
+    step: int,
+    most: int | None,
+) -> Leaders:
+    """`score` the admitted families in growing batches, the likeliest first: those often shut out the rest."""
+    waiting = np.flatnonzero(leaders.admits(bounds, earliest))
+    waiting = waiting[np.argsort(-bounds[waiting], kind="stable")]
+    while len(waiting):
+        before, leaders, waiting = leaders, score(leaders, waiting[:step]), waiting[step:]
+        if leaders is not before:
+            waiting = waiting[leaders.admits(bounds[waiting], lambda tied, rest=waiting: earliest(rest[tied]))]
+        step = 2 * step if most is None else min(2 * step, most)
+    return leaders

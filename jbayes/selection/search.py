@@ -1,0 +1,205 @@
+"""A search from start to end: the options, the choice of method, the clock and the checkpoints."""
+
+import hashlib
+import math
+import numbers
+import time
+from collections.abc import Callable, Generator, Iterable, Sequence
+from contextlib import closing
+from typing import Any, Protocol
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jbayes.classifier import Classifier
+from jbayes.fitting.moments import Moments
+from jbayes.labels import listing
+from jbayes.selection import greedy
+from jbayes.selection.criteria import CRITERIA
+from jbayes.selection.enumeration import Enumeration
+from jbayes.selection.leaders import rounded
+from jbayes.selection.problem import MOST_INFLATION, Problem
+from jbayes.selection.state import State
+from jbayes.selection.pruning import Pruning
+from jbayes.selection.result import Selection
+from jbayes.selection.screen import Scorer
+from jbayes.selection.space import Space
+
+METHODS = ("auto", "enumerate", "prune", "greedy")
+# A traced search holds the list of subsets, and a merit for each in every member of the caller's batch.
+MOST_TRACED_SUBSETS = 200_000
+_TRACED_BATCH = 128
+_SAVE_SECONDS = 30.0
+
+
+class Store(Protocol):
+    """Keeps the states of a search, one for each k."""
+
+    def load(self, search: "Search") -> list[State] | None: ...
+    def save(self, search: "Search", states: Sequence[State]) -> None: ...
+
+
+class Search:
+    """A search that has been checked and sized, and not yet run. The arguments are those of `select_features`."""
+
+    def __init__(
+        self,
+        source: Classifier | Moments,
+        ks: Iterable[Any],
+        *,
+        top: int = 1,
+        criterion: str = "snr",
+        include: Iterable[Any] = (),
+        exclude: Iterable[Any] = (),
+        groups: Any = None,
+        method: str = "auto",
+    ) -> None:
+        check_options(top, criterion, method)
+        self.ks, self.top, self.method = [_whole_number(k, "k") for k in ks], int(top), method
+        if not self.ks:
+            raise ValueError("k is empty: give one or more numbers of features")
+        self.problem = Problem(source, criterion)
+        self.space = Space(self.problem, include, exclude, groups)
+        self.scorer = Scorer(self.problem, self.space)
+        self.totals = [self.space.count(k) for k in self.ks]
+
+    def fingerprint(self) -> str:
+        """Differs between searches that cannot share a checkpoint."""
+        problem, space = self.problem, self.space
+        digest = hashlib.sha256(repr((self.ks, self.top, self.method, problem.criterion.name)).encode())
+        for array in (problem.gaps, problem.matrices, problem.criterion.priors, space.included, space.features):
+            digest.update(repr(array.shape).encode() + array.tobytes())
+        digest.update(space.sizes.tobytes())
+        return digest.hexdigest()
+
+    def run(
+        self,
+        time_limit: float | None = None,
+        store: Store | None = None,
+        progress: Callable[[float], Any] | None = None,
+    ) -> list[Selection]:
+        if time_limit is not None and not (isinstance(time_limit, numbers.Real) and time_limit >= 0):
+            raise ValueError(f"time_limit is {time_limit!r}, but must be a number of seconds, 0 or more")
+        if self.problem.traced:
+            if time_limit is not None or store is not None:
+                raise ValueError("a traced search has no clock and no files: leave out time_limit and checkpoint")
+            return [self._traced(k, total) for k, total in zip(self.ks, self.totals, strict=True)]
+        deadline = time.monotonic() + (math.inf if time_limit is None else time_limit)
+        states = (store and store.load(self)) or [self._start(k) for k in self.ks]
+        self._advance(states, deadline, store, progress)
+        return [self._result(*each) for each in zip(self.ks, self.totals, states, strict=True)]
+
+    def _advance(
+        self, states: list[State], deadline: float, store: Store | None, progress: Callable[[float], Any] | None
+    ) -> None:
+        """Update `states` until they are finished, the time is up, or the user interrupts."""
+        shares, saved = [total / sum(self.totals) for total in self.totals], time.monotonic()
+        if store is not None:
+            # A path that cannot be written should fail now, and not after the work.
+            store.save(self, states)
+        try:
+            for index, k in enumerate(self.ks):
+                if states[index].finished or time.monotonic() >= deadline:
+                    continue
+                with closing(self._steps(k, states[index])) as steps:
+                    for states[index] in steps:
+                        if progress is not None:
+                            progress(min(sum(state.done * s for state, s in zip(states, shares, strict=True)), 1.0))
+                        if time.monotonic() >= deadline:
+                            break
+                        if store is not None and time.monotonic() > saved + _SAVE_SECONDS:
+                            store.save(self, states)
+                            saved = time.monotonic()
+        except KeyboardInterrupt:
+            pass
+        finally:
+            if store is not None:
+                store.save(self, states)
+
+    def _start(self, k: int) -> State:
+        leaders, evaluated = greedy.forward(self.scorer, k, self.top)
+        if not len(leaders.merits):
+            self._check_rank(k)
+        if self.method == "greedy":
+            return State("greedy", leaders, evaluated, 1.0, True)
+        return State(self.method, leaders)
+
+    def _steps(self, k: int, state: State) -> Generator[State, None, None]:
+        enumeration = Enumeration(self.scorer, k)
+        if not state.evaluated and (enumeration.compiled or state.method == "prune" or enumeration.length > 2):
+            for leaders in greedy.exchanges(self.scorer, state.leaders):
+                yield (state := state._replace(leaders=leaders))
+        if enumeration.length < 1:
+            # With two features to choose, or fewer, there is nothing to branch on.
+            yield from enumeration.steps(state._replace(method="enumerate"))
+            return
+        pruning = Pruning(self.scorer, k)
+        if state.method == "auto":
+            state = state._replace(
+                method="prune" if pruning.is_cheaper(enumeration.cost, state.leaders) else "enumerate"
+            )
+        yield from (pruning if state.method == "prune" else enumeration).steps(state)
+
+    def _check_rank(self, k: int) -> None:
+        """Raise at once if the eigenvalues show that the search would find nothing."""
+        order = np.concatenate([self.space.included, self.space.features])
+        for matrix in self.problem.matrices[::-1]:
+            deviations = np.sqrt(np.diagonal(matrix)[order])
+            eigenvalues = np.linalg.eigvalsh(matrix[np.ix_(order, order)] / deviations / deviations[:, None])
+            if (rank := int((eigenvalues > max(1 / MOST_INFLATION, eigenvalues[-1] * 1e-15)).sum())) < k:
+                raise ValueError(
+                    f"k is {k}, but a covariance has rank {rank}, so every subset is singular: lower k. "
+                    "Features repeat or sum others, or there are too few rows"
+                )
+
+    def _result(self, k: int, total: int, state: State) -> Selection:
+        subsets, merits = state.leaders.subsets, state.leaders.merits
+        optimal = state.finished and state.method != "greedy"
+        if not len(merits):
+            which = "every subset" if optimal else "every subset that was tried"
+            raise ValueError(f"k is {k}, and {which} has features that repeat or sum others: lower k")
+        method = "greedy" if state.method == "auto" else state.method
+        return self._selection(subsets, merits, method=method, optimal=optimal, total=total, evaluated=state.evaluated)
+
+    def _traced(self, k: int, total: int) -> Selection:
+        if self.method not in ("auto", "enumerate") or total > MOST_TRACED_SUBSETS:
+            raise ValueError(
+                f"a traced search enumerates up to {MOST_TRACED_SUBSETS:,} subsets, and this is {self.method!r} over "
+                f"{total:,}: call it outside jit and vmap"
+            )
+        subsets = self.space.subsets(self.space.choices(k).rows(0, total))
+        subsets = subsets[np.lexsort(subsets.T[::-1])]
+        batches = np.resize(subsets, (-(-total // _TRACED_BATCH), min(total, _TRACED_BATCH), k)).astype(np.int32)
+        keys = rounded(lax.stop_gradient(lax.map(self.problem.batch_merits, batches))).ravel()[:total]
+        keys = jnp.where(jnp.isnan(keys), -jnp.inf, keys)
+        best = keys.argmax()[None] if self.top == 1 else lax.top_k(keys, min(self.top, total))[1]
+        chosen = jnp.asarray(subsets, jnp.int32)[best]
+        merits = jnp.where(keys[best] > -jnp.inf, self.problem.batch_merits(chosen), jnp.nan)
+        return self._selection(chosen, merits, method="enumerate", optimal=True, total=total, evaluated=total)
+
+    def _selection(self, subsets: Any, merits: Any, **about: Any) -> Selection:
+        problem = self.problem
+        return Selection(
+            subsets=subsets,
+            scores=problem.criterion.score(merits),
+            plugin_errors=problem.plugin_errors(subsets, merits),
+            criterion=problem.criterion.name,
+            features=problem.features,
+            unusable=tuple(self.space.unusable),
+            **about,
+        )
+
+
+def check_options(top: int, criterion: str, method: str) -> None:
+    for name, value, choices in (("criterion", criterion, CRITERIA), ("method", method, METHODS)):
+        if not isinstance(value, str) or value not in choices:
+            raise ValueError(f"{name} is {value!r}, but must be one of {listing(choices)}")
+    if _whole_number(top, "top") < 1:
+        raise ValueError(f"top is {top}, but must be 1 or more")
+
+
+def _whole_number(value: Any, name: str) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise ValueError(f"{name} is {value!r}, but must be a whole number")
+    return int(value)

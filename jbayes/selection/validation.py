@@ -1,0 +1,61 @@
+"""The error of choosing features and then fitting them, measured on rows that took no part in either."""
+
+import math
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jbayes.fitting.fit import fit
+from jbayes.fitting.moments import moments
+from jbayes.performance.measured import summarise, tally
+from jbayes.performance.report import Estimate
+from jbayes.selection.criteria import UNPOOLED
+from jbayes.selection.search import Search
+
+
+class Labelled(NamedTuple):
+    """Complete rows, the index of each one's class, and their weights."""
+
+    x: np.ndarray
+    y: np.ndarray
+    weights: np.ndarray
+
+
+class Validation(NamedTuple):
+    """The cross-validated error for each k, of a classifier with this density."""
+
+    folds: int
+    density: str
+    errors: list[Estimate]
+
+
+def cross_validate(
+    rows: Labelled, ks: Sequence[int], folds: int, seconds: float = math.inf, **options: Any
+) -> Validation | None:
+    """Repeat the search and the fit without each fold in turn. None if that is stopped, or outlasts `seconds`.
+
+    The rows of each class are dealt to the folds in turn. `options` are those of `Search`, with features by index.
+    """
+    deadline, (x, y, weights) = time.monotonic() + seconds, rows
+    density = "qda" if options.get("criterion") in UNPOOLED else "lda"
+    folds, classes = min(folds, len(y)), range(y.max() + 1)
+    fold_of = np.empty(len(y), np.intp)
+    fold_of[np.argsort(y, kind="stable")] = np.arange(len(y)) % folds
+    tallies: list[Any] = [0] * len(ks)
+    for fold in range(folds):
+        held, started = fold_of == fold, time.monotonic()
+        search = Search(moments(x[~held], y[~held], weights[~held], classes=classes), ks, **options)
+        selections = search.run(max(deadline - time.monotonic(), 0))
+        if search.method != "greedy" and not all(selection.optimal for selection in selections):
+            return None
+        for index, selection in enumerate(selections):
+            chosen = x[:, selection.subsets[0]]
+            model, _ = fit(chosen[~held], y[~held], density, weights=weights[~held], classes=classes, details=True)
+            tallies[index] += tally(model, chosen[held], y[held], weights[held])
+        # The first fold compiles, and so says little of the others.
+        if fold and time.monotonic() + (time.monotonic() - started) * (folds - 1 - fold) > deadline:
+            return None
+    errors = (summarise(model, each).error for each in tallies)
+    return Validation(folds, density, [error for error in errors if error is not None])
