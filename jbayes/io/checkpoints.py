@@ -68,4 +68,4 @@ def _from_json(saved: dict[str, Any], search: Search, k: int) -> State:
     nodes = saved["nodes"]
     if nodes is not None:
         nodes = np.frombuffer("".join(nodes).encode(), np.int8).reshape(-1, search.scorer.n_positions) - ord("0")
-    return State(**saved | {"leaders": leaders, "nodes": nodes})
+    return State(**saved)._replace(leaders=leaders, nodes=nodes)

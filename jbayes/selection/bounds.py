@@ -26,6 +26,7 @@ from jbayes.selection.screen import EPSILON, Screen
 
 OUT, FREE, IN = 0, 1, 2
 _ASCENT_STEPS = 8
+_MOST_UNTHREADED = 31
 
 
 class Split(NamedTuple):
@@ -42,6 +43,16 @@ def _beyond(values: Array, count: Array) -> Array:
     index, own, other = jnp.arange(values.shape[-1]), values[..., None, :], values[..., :, None]
     ahead = jnp.where(index[:, None] < index, other >= own, (other > own) & (index[:, None] != index))
     return ahead.sum(-2, dtype=jnp.int32) >= count
+
+
+def _inverse(roots: Array) -> Array:
+    """Of lower triangles. Middling ones go by halves, since BLAS would share each with cores that are busy."""
+    n, half = roots.shape[-1], roots.shape[-1] // 2
+    if not _MOST_UNTHREADED < n <= 4 * _MOST_UNTHREADED:
+        return lax.linalg.triangular_solve(roots, jnp.broadcast_to(jnp.eye(n), roots.shape), left_side=True, lower=True)
+    first, second = _inverse(roots[:, :half, :half]), _inverse(roots[:, half:, half:])
+    corner = -matmul(second, matmul(roots[:, half:, :half], first))
+    return jnp.block([[first, jnp.zeros_like(corner.mT)], [corner, second]])
 
 
 def _eigenvalue_bound(matrices: Array) -> Array:
@@ -74,8 +85,7 @@ def _split(screen: Screen, node: Array, wanted: Array) -> Split:
     present, free = node != OUT, node == FREE
     matrices = jnp.where(present[:, None] & present, screen.matrices, jnp.eye(n))
     root = lax.linalg.cholesky(matrices, symmetrize_input=False)
-    identity = jnp.broadcast_to(jnp.eye(n), root.shape)
-    whitening = lax.linalg.triangular_solve(root, identity, left_side=True, lower=True)
+    whitening = _inverse(root)
     precision = matmul(whitening.mT, whitening)
     diagonal = (whitening * whitening).sum(1)
     inflation = jnp.where(present, diagonal * jnp.diagonal(screen.matrices, axis1=1, axis2=2), 0)

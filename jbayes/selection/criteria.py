@@ -10,12 +10,11 @@ Subsets are ranked by *merit*: the score on a scale where more is better and not
 import math
 from typing import Any
 
-import jax.scipy.special
 import numpy as np
-import scipy.special
 
 from jbayes.arrays import AnyArray, namespace
 from jbayes.pytree import Pytree
+from jbayes.selection.tails import least_pair_error, log_pair_errors, special
 
 CRITERIA = ("snr", "pairwise_error", "bhattacharyya", "jeffries_matusita", "error")
 # These use each class's own covariance, and the rest the pooled one.
@@ -24,28 +23,6 @@ ERRORS = ("pairwise_error", "error")
 
 # Covers the rounding of a sum of exponentials or normal tails.
 _SUM_ROUNDING = 1e-13
-# Stands for 0, where the threshold between two classes would be 0 / 0.
-_LEAST_DISTANCE = 1e-30
-
-
-def special(xp: Any) -> Any:
-    return scipy.special if xp is np else jax.scipy.special
-
-
-def log_pair_errors(distance: AnyArray, priors: AnyArray) -> AnyArray:
-    """The logarithms of each pair's two terms of p(e), (2R, ...), when the classes share a covariance."""
-    xp = namespace(distance, priors)
-    precise = {} if xp is np else {"series_order": 8}
-    terms = [xp.log(prior) + special(xp).log_ndtr(-cut, **precise) for prior, cut in _cuts(xp, distance, priors)]
-    return xp.concatenate(terms)
-
-
-def _cuts(xp: Any, distance: AnyArray, priors: AnyArray) -> list[tuple[AnyArray, AnyArray]]:
-    """For each side of a pair: its prior, and how many deviations its mean lies from the Bayes threshold."""
-    first, second = priors.reshape(2, -1, *[1] * (distance.ndim - 1))
-    gap = xp.sqrt(xp.maximum(distance, _LEAST_DISTANCE))
-    shift = xp.log(first / second) / gap
-    return [(first, gap / 2 + shift), (second, gap / 2 - shift)]
 
 
 class Criterion(Pytree):
@@ -95,8 +72,7 @@ class Criterion(Pytree):
     def terms(self, xp: Any, distance: AnyArray, spread: AnyArray) -> AnyArray:
         """Each pair's part in a subset's *rating*, which is a cheap form of its merit, in the same order."""
         if self.name == "pairwise_error" and self.summed:
-            cuts = _cuts(xp, distance, self.priors)
-            return sum(-prior / 2 * special(xp).erfc(cut * math.sqrt(0.5)) for prior, cut in cuts)
+            return -least_pair_error(xp, distance, self.priors)
         separation = self._separation(distance, spread)
         return -xp.exp(-separation) if self.summed else separation
 

@@ -3,29 +3,28 @@
 A unit of work is a range of prefix ranks. Units are independent, and their leaders merge in any order.
 """
 
-import functools
 import itertools
 import math
 from collections.abc import Iterator
 from contextlib import closing
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from jbayes.engine.plan import on_cpu
-from jbayes.engine.workers import in_float64, map_units
+from jbayes.engine.workers import map_units
 from jbayes.selection import tiles
 from jbayes.selection.counting import Combinations
 from jbayes.selection.leaders import Leaders
+from jbayes.selection.screen import Scorer, on_devices
 from jbayes.selection.state import State
-from jbayes.selection.screen import Scorer
 
 # Costs are rough nanoseconds of one core. Only their ratios matter.
 _UNIT_COST = 1e7
 # Below this NumPy is done in a small part of the time that compiling would take.
 LEAST_COMPILED_COST = 4e7
-_EXACT_ERROR_COST = 2e4
+# For each subset, though most need no integral: the Bhattacharyya distance rules them out.
+_EXACT_ERROR_COST = 2e3
 # The kernel unrolls over the prefix, and a longer one would take long to compile.
 _LONGEST_COMPILED_PREFIX = 18
 _UNIT_BATCHES = 256
@@ -36,7 +35,8 @@ class Unit(NamedTuple):
     stop: int
     # The best known when the unit was made. They only save work.
     leaders: Leaders
-    device: int = 0
+    # The kernel's tables on the device that is to do the work; None for NumPy.
+    tables: tiles.Tiled | None
 
 
 class Enumeration:
@@ -44,6 +44,7 @@ class Enumeration:
         self.scorer, self.k, space = scorer, k, scorer.space
         self.total, self.length = space.count(k), k - len(space.included) - 2
         self._pairs_before = _pairs_before(space.starts)
+        self._lanes = tiles.lanes(scorer.problem.criterion)
         leads = self._pairs_before[:-1] > 0
         self.prefixes = Combinations(space.starts, max(self.length, 0), leads)
         # As floats for the costs, which need no more than to be huge.
@@ -67,11 +68,11 @@ class Enumeration:
             yield state._replace(leaders=leaders, evaluated=self.total, done=1.0, finished=True)
             return
         # Made here, once, and not by several workers at a time.
-        self.scorer.screen(self.k)
-        n_devices = len(self._on_devices) if self.compiled else 1
+        screen = self.scorer.screen(self.k)
+        copies = on_devices(tiles.tiled(screen)) if self.compiled else [None]
 
         def units(start: int) -> Iterator[Unit]:
-            devices = itertools.cycle(range(n_devices))
+            devices = itertools.cycle(copies)
             while start < self.prefixes.count:
                 stop = min(start + self._unit_size(start), self.prefixes.count)
                 yield Unit(start, stop, state.leaders, next(devices))
@@ -93,28 +94,23 @@ class Enumeration:
         """The unit's end, its leaders, and how many subsets it has."""
         prefixes, n = self.prefixes.rows(unit.start, unit.stop), self.scorer.n_positions
         first = prefixes[:, 0] if self.length else np.array([n])
-        bounds = self._bounds(prefixes, unit.device) if self.compiled else np.full(len(prefixes), np.inf)
+        bounds = np.full(len(prefixes), np.inf) if unit.tables is None else self._bounds(prefixes, unit.tables)
         leaders = self.scorer.complete(
             unit.leaders, prefixes, lambda chosen: np.arange(n) < first[chosen, None], bounds
         )
         return unit.stop, leaders, int(self._pairs_before[first].sum())
 
-    def _bounds(self, prefixes: np.ndarray, device: int) -> np.ndarray:
-        lanes, count = tiles.lanes(), len(prefixes)
+    def _bounds(self, prefixes: np.ndarray, tables: tiles.Tiled) -> np.ndarray:
+        lanes, count = self._lanes, len(prefixes)
         n_batches = -(-count // lanes)
         columns = np.empty((self.length, _UNIT_BATCHES, lanes), np.int32)
         flat = columns.reshape(self.length, -1)
         flat[:, :count], flat[:, count : n_batches * lanes] = prefixes.T, prefixes[-1:].T
-        ratings = tiles.kernel()(self._on_devices[device], columns.swapaxes(0, 1), n_batches)
+        ratings = tiles.kernel()(tables, columns.swapaxes(0, 1), n_batches)
         return self.scorer.problem.criterion.merit_bound(np.asarray(ratings).ravel()[:count])
 
-    @functools.cached_property
-    def _on_devices(self) -> list[tiles.Tiled]:
-        problem = tiles.tiled(self.scorer.screen(self.k))
-        return in_float64(lambda: [jax.device_put(problem, device) for device in jax.local_devices()])
-
     def _unit_size(self, start: int) -> int:
-        lanes, size = tiles.lanes() if self.compiled else 1, _UNIT_BATCHES * tiles.lanes()
+        lanes, size = self._lanes if self.compiled else 1, _UNIT_BATCHES * self._lanes
         if not self.length or (self.compiled and not on_cpu()):
             return size
         # Later prefixes have more pairs, so the unit's last one sets its cost.
@@ -131,9 +127,13 @@ class Enumeration:
         factor = len(problem.matrices) * p * p * (width + p / 3)
         if criterion.integrated:
             return factor + width * width / 2 * _EXACT_ERROR_COST
-        per_pair = 0.5 if criterion.shared and not criterion.summed else 4
+        per_pair = 4 if not criterion.shared else 2 if criterion.summed else 0.35
         if compiled:
-            return factor / 4 + (width + tiles.SIDE) ** 2 / 2 * (per_pair * n_pairs + p / 16)
+            return (
+                50 * p * len(problem.matrices) ** 0.5
+                + factor / 4
+                + (width + tiles.SIDE) ** 2 / 2 * (per_pair * n_pairs + 0.3 + p / 25)
+            )
         return 2 * factor + width * width * (10 + 10 * per_pair * n_pairs)
 
 

@@ -16,9 +16,8 @@ from jbayes.performance.exact import bayes_error
 from jbayes.performance.pairs import log_bayes_error
 from jbayes.pytree import is_traced
 
-_BATCH = 64
-# Subsets are padded to a multiple of this, so that neighbouring sizes share compiled code.
-_SIZE_STEP = 4
+_BATCH_NUMBERS = 1024
+_LEAST_SIZE = 4
 
 
 def log_errors(gap: AnyArray, own: AnyArray, priors: AnyArray, subsets: AnyArray, wanted: AnyArray) -> AnyArray:
@@ -26,17 +25,17 @@ def log_errors(gap: AnyArray, own: AnyArray, priors: AnyArray, subsets: AnyArray
     if is_traced(gap, own, priors, subsets):
         parts = _marginals(jnp, jnp.asarray(gap), jnp.asarray(own), jnp.where(wanted[:, None], subsets, -1))
         return _of_batch(*parts, priors)
-    chosen, kernel = (
-        np.pad(subsets[wanted], ((0, 0), (0, -subsets.shape[1] % _SIZE_STEP)), constant_values=-1),
-        _kernel(),
-    )
+    # Subsets are padded to a power of two, so that neighbouring sizes share compiled code.
+    size = max(1 << (subsets.shape[1] - 1).bit_length(), _LEAST_SIZE)
+    chosen = np.pad(subsets[wanted], ((0, 0), (0, size - subsets.shape[1])), constant_values=-1)
+    step, kernel = max(_BATCH_NUMBERS // size**2, 1), _kernel()
 
     def of_span(span: slice) -> np.ndarray:
-        batch = chosen[np.minimum(span.start + np.arange(_BATCH), span.stop - 1)]
+        batch = chosen[np.minimum(span.start + np.arange(step), span.stop - 1)]
         return np.asarray(kernel(*_marginals(np, gap, own, batch), priors))[: span.stop - span.start]
 
     result = np.zeros(len(subsets))
-    result[wanted] = np.concatenate([np.empty(0), *map_units(of_span, spans(len(chosen), _BATCH))])
+    result[wanted] = np.concatenate([np.empty(0), *map_units(of_span, spans(len(chosen), step))])
     return result
 
 

@@ -41,7 +41,7 @@ def forward(scorer: Scorer, k: int, top: int) -> tuple[Leaders, int]:
 def exchanges(scorer: Scorer, leaders: Leaders) -> Iterator[Leaders]:
     """Swap one feature of the best subset for another, again and again while that gives a new best."""
     k, n = leaders.subsets.shape[1], scorer.n_positions
-    wanted, tried = k - len(scorer.space.included), None
+    wanted, tried = k - len(scorer.space.included), np.empty(0)
     while wanted > 1 and len(leaders.merits) and not np.array_equal(leaders.subsets[0], tried):
         tried = leaders.subsets[0]
         others = np.tile(scorer.space.positions(tried), (wanted, 1))[~np.eye(wanted, dtype=bool)].reshape(wanted, -1)

@@ -10,7 +10,6 @@ from jbayes.classifier import Classifier
 from jbayes.densities.base import check_not_stacked
 from jbayes.engine.workers import spans
 from jbayes.fitting.covariances import _separating_variances
-from jbayes.fitting.fit import _check_counts
 from jbayes.fitting.moments import Moments
 from jbayes.performance.problem import is_normal, normals_of, priors_of
 from jbayes.selection.criteria import ERRORS, UNPOOLED, Criterion
@@ -138,7 +137,8 @@ def _is_regular(xp: Any, block: AnyArray, steps: list[Any]) -> AnyArray:
     block = block.reshape(k, k, *steps[0].pivot.shape)
     deviations = xp.stack([block[i, i] * inverse_root(xp, block[i, i]) for i in range(k)])
     inverse = whiten(steps, deviations * xp.eye(k, dtype=block.dtype)[:, None, :, None])
-    inflation = sum(sum(row * row for row in inverse).swapaxes(0, 1))
+    squares: AnyArray = sum(row * row for row in inverse)
+    inflation: AnyArray = sum(squares.swapaxes(0, 1))
     regular = inflation < min(MOST_INFLATION, 0.01 / float(np.finfo(block.dtype).eps))
     for step in steps:
         regular &= step.pivot[:, 0] > 0
@@ -171,12 +171,14 @@ def _read_moments(source: Moments, unpooled: bool) -> tuple[Any, AnyArray, AnyAr
     check_not_stacked(source.means, 2, "means")
     xp, counts, means, scatter = lift(source.counts, source.means, source.scatter)
     if xp is np:
-        _check_counts(source, 1)
-        if (short := counts <= 1).any() if unpooled else (short := counts <= 1).all():
+        # Pooling lets a class of one row borrow the others' covariance.
+        if (short := counts <= (1 if unpooled or (counts <= 1).all() else 0)).any():
             raise ValueError(
-                f"class {source.classes[short.argmax()]!r} has {counts[short.argmax()]:g} row(s), too few for a "
-                "covariance: add rows" + (", or use criterion 'snr', which pools the classes" if unpooled else "")
+                f"class {source.classes[short.argmax()]!r} has {counts[short.argmax()]:g} complete row(s), too few for "
+                "this criterion: add rows, or leave the class out. Weights count as rows"
             )
+        if not np.isfinite(scatter).all():
+            raise ValueError("a feature is too large for float64 to hold its variance: rescale it")
     freedom = xp.maximum(counts - 1, 0)
     means = xp.where(counts[:, None] > 0, means, np.nan)
     own = scatter / freedom[:, None, None] if unpooled else None

@@ -6,7 +6,6 @@ drops the next, and once m - 2 are kept the last two are found by trying all pai
 """
 
 import functools
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -21,8 +20,8 @@ from jbayes.selection.bounds import FREE, IN, OUT, Split
 from jbayes.selection.exact_errors import log_errors
 from jbayes.selection.leaders import Leaders
 from jbayes.selection.problem import MOST_INFLATION
+from jbayes.selection.screen import Scorer, Screen, on_devices
 from jbayes.selection.state import State
-from jbayes.selection.screen import Scorer, Screen
 
 # Costs are rough nanoseconds of one core, as for the enumeration.
 _BATCH_COST = 1e6
@@ -32,16 +31,20 @@ _UNIT_BATCHES = 4
 # Covers the error of the integral that gives p(e).
 _QUADRATURE_MARGIN = 1e-9
 # The share of the enumeration's cost that may go on finding out whether pruning is cheaper.
-_PROBE_SHARE = 0.15
+_PROBE_SHARE = 0.2
+_LEAST_PROBE_WIDTH = 4
+# A probe tells nothing unless it has this many steps, and reaches this share of the tree's depth.
 _FEWEST_PROBE_STEPS = 4
+_LEAST_PROBED_DEPTH = 0.15
 
 
 class Expanded(NamedTuple):
-    """What a unit of nodes leaves: their open children, the leaders, and how many subsets it looked at."""
+    """What a unit of nodes leaves: their open children, the leaders, the subsets it looked at, and its cost."""
 
     children: np.ndarray
     leaders: Leaders
     evaluated: int
+    cost: float
 
 
 class Pruning:
@@ -50,7 +53,9 @@ class Pruning:
         self.wanted, n = k - len(self.space.included), scorer.n_positions
         problem = scorer.problem
         self.node_cost = n * n * (len(problem.matrices) * (10 + n / 5) + 10 * len(problem.gaps))
-        self.node_cost += 200 * n * n if problem.criterion.integrated else 0
+        self.node_cost += 500 * n * n if problem.criterion.integrated else 0
+        self.subset_cost = len(problem.gaps) * (60 if problem.criterion.shared else 200)
+        self.spent = 0.0
         self.lanes = int(np.clip(_BATCH_COST / self.node_cost, 1, _MOST_LANES)) * (1 if on_cpu() else 256)
         self.root = np.full((1, n), FREE, np.int8)
 
@@ -71,30 +76,30 @@ class Pruning:
             nodes = np.concatenate([nodes[:rest], children])
             shares = np.concatenate([shares[:rest], self._shares(children)])
             evaluated = state.evaluated + sum(result.evaluated for result in results)
+            self.spent += sum(result.cost for result in results)
             done = max(1 - float(shares.sum()), state.done)
             state = State("prune", leaders, evaluated, done, not len(nodes), nodes=nodes)
             yield state
 
     def is_cheaper(self, cost: float, leaders: Leaders) -> bool:
         """Whether the tree would cost less than `cost`, judged from a sample of each level (Knuth's estimate)."""
-        step_cost = _CALL_COST + self.lanes * self.node_cost
+        width = max(self.lanes, _LEAST_PROBE_WIDTH)
         # The probe has one core, and the search would have all.
-        most_steps = _PROBE_SHARE * cost / core_count() / step_cost
-        if most_steps < _FEWEST_PROBE_STEPS:
+        allowance = _PROBE_SHARE * cost / core_count()
+        steps = max(_FEWEST_PROBE_STEPS, (self.scorer.n_positions - self.wanted) * _LEAST_PROBED_DEPTH)
+        if allowance < steps * (_CALL_COST + width * self.node_cost):
             return False
-        if self._most_nodes() * self.node_cost < cost:
-            return True
-        random, nodes, weight, estimate, steps = np.random.default_rng(0), self.root, 1.0, 0.0, 0
-        while len(nodes) and steps < most_steps and estimate < cost:
-            estimate += weight * len(nodes) * self.node_cost
-            if len(nodes) > self.lanes:
-                weight *= len(nodes) / self.lanes
-                nodes = nodes[random.choice(len(nodes), self.lanes, replace=False)]
-            nodes, leaders, _ = in_float64(functools.partial(self.expand, nodes, leaders, 0))
-            steps += 1
-        # The levels that were not reached are taken to be as wide as the last.
+        random, nodes, weight, estimate, level = np.random.default_rng(0), self.root, 1.0, 0.0, 0.0
+        while len(nodes) and allowance > 0 and estimate < cost:
+            if len(nodes) > width:
+                weight *= len(nodes) / width
+                nodes = nodes[random.choice(len(nodes), width, replace=False)]
+            nodes, leaders, _, spent = in_float64(functools.partial(self.expand, nodes, leaders, 0))
+            level, allowance = weight * spent, allowance - spent - _CALL_COST
+            estimate += level
+        # Levels that were not reached are taken to be like the last.
         depth = int(((nodes == FREE).sum(1) - self._wanted(nodes)).max(initial=0))
-        return estimate + weight * len(nodes) * self.node_cost * depth / 4 < cost
+        return estimate + level * depth / 2 < cost
 
     def expand(self, nodes: np.ndarray, leaders: Leaders, device: int) -> Expanded:
         """One unit of work."""
@@ -114,7 +119,8 @@ class Pruning:
         admitted = np.flatnonzero(leaders.admits(limits, lambda tied: self._earliest(child(tied))))
         children = child(admitted[np.argsort(limits[admitted], kind="stable")]).astype(np.int8)
         children, leaders, settled = self._settle(children, leaders)
-        return Expanded(children, leaders, len(nodes) + evaluated + settled)
+        cost = len(nodes) * self.node_cost + (evaluated + settled) * self.subset_cost
+        return Expanded(children, leaders, len(nodes) + evaluated + settled, cost)
 
     def _split(self, nodes: np.ndarray, wanted: np.ndarray, device: int) -> Split:
         """The kernel's answer, with bounds on the merit in place of those on the rating."""
@@ -166,9 +172,6 @@ class Pruning:
     def _earliest(self, nodes: np.ndarray) -> np.ndarray:
         return self.scorer.earliest(nodes == IN, nodes == FREE, self.k)
 
-    def _most_nodes(self) -> float:
-        return float(min(math.comb(self.scorer.n_positions - 2, self.wanted - 2), 10**200))
-
     def _shares(self, nodes: np.ndarray) -> np.ndarray:
         """Each node's share of all subsets, groups aside."""
 
@@ -181,5 +184,4 @@ class Pruning:
     @functools.cached_property
     def _on_devices(self) -> list[Screen]:
         self.scorer.screen(self.k)
-        screen = self.scorer.screen(len(self.space.included) + self.scorer.n_positions)
-        return in_float64(lambda: [jax.device_put(screen, device) for device in jax.local_devices()])
+        return on_devices(self.scorer.screen(len(self.space.included) + self.scorer.n_positions))

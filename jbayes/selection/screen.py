@@ -5,19 +5,23 @@ variance inflation. `Screen` enlarges every distance by that margin, so no bound
 """
 
 import functools
+import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+import jax
 import numpy as np
 from scipy.linalg import lapack
 
 from jbayes.arrays import AnyArray
-from jbayes.engine.workers import spans
+from jbayes.engine.workers import in_float64, spans
 from jbayes.selection.criteria import Criterion
 from jbayes.selection.elimination import factorise, inverse_root, whiten
 from jbayes.selection.leaders import Leaders
 from jbayes.selection.problem import MOST_INFLATION, Problem, blocks
 from jbayes.selection.space import Space
+
+T = TypeVar("T")
 
 EPSILON = float(np.finfo(np.float64).eps)
 _BATCH_NUMBERS = 1 << 15
@@ -175,19 +179,21 @@ class Scorer:
             singles = self._extensions(screen, prefixes, width)
         # With the prefixes before the features, one matrix product serves all pairs.
         loadings = np.array(singles.loadings).reshape(-1, *singles.scale.shape).transpose(1, 3, 0, 2).copy()
-        parts = [None if part is None else part.swapaxes(1, 2).copy() for part in singles._replace(loadings=None)]
+        singles = jax.tree.map(lambda part: part.swapaxes(1, 2).copy(), singles._replace(loadings=()))
         codes = np.where(free[:, :width], screen.codes[:width], np.inf)
         needed = -screen.codes[prefixes].sum(1)[:, None] - codes
         for rows in spans(width, max(4 * _BATCH_NUMBERS // (len(prefixes) * width * self.depth), 1)):
             stop = rows.stop
-            left = Extensions._make(None if part is None else part[:, :, rows, None] for part in parts)
-            right = Extensions._make(None if part is None else part[:, :, None, :stop] for part in parts)
+            left = jax.tree.map(operator.itemgetter(np.s_[:, :, rows, None]), singles)
+            right = jax.tree.map(operator.itemgetter(np.s_[:, :, None, :stop]), singles)
             with np.errstate(all="ignore"):
                 correlation = screen.matrices[:, None, rows, :stop] * left.scale * right.scale
                 correlation -= loadings[..., rows].mT @ loadings[..., :stop]
                 distance, spread, exists = close_pairs(np, screen.criterion, left, right, correlation)
                 rating = screen.criterion.rating(np, distance, spread)
-            exists &= (needed[:, rows, None] == codes[:, None, :stop]) & np.tri(*rating.shape[1:], rows.start - 1, bool)
+            exists &= (needed[:, rows, None] == codes[:, None, :stop]) & np.tri(
+                stop - rows.start, stop, rows.start - 1, bool
+            )
             found = np.flatnonzero(exists)
 
             def positions(indices: np.ndarray, found: np.ndarray = found, rows: slice = rows) -> np.ndarray:
@@ -222,6 +228,11 @@ class Scorer:
         return Screen(criterion, matrices, gaps, distance, spread, self.space.codes)
 
 
+def on_devices(tables: T) -> list[T]:
+    """A float64 copy on each device."""
+    return in_float64(lambda: [jax.device_put(tables, device) for device in jax.local_devices()])
+
+
 def _best_first(
     leaders: Leaders,
     bounds: np.ndarray,
@@ -231,11 +242,15 @@ def _best_first(
     most: int | None,
 ) -> Leaders:
     """`score` the admitted families in growing batches, the likeliest first: those often shut out the rest."""
+
+    def earliest_waiting(indices: np.ndarray) -> np.ndarray:
+        return earliest(waiting[indices])
+
     waiting = np.flatnonzero(leaders.admits(bounds, earliest))
     waiting = waiting[np.argsort(-bounds[waiting], kind="stable")]
     while len(waiting):
         before, leaders, waiting = leaders, score(leaders, waiting[:step]), waiting[step:]
         if leaders is not before:
-            waiting = waiting[leaders.admits(bounds[waiting], lambda tied, rest=waiting: earliest(rest[tied]))]
+            waiting = waiting[leaders.admits(bounds[waiting], earliest_waiting)]
         step = 2 * step if most is None else min(2 * step, most)
     return leaders

@@ -20,11 +20,11 @@ from jbayes.selection.criteria import CRITERIA
 from jbayes.selection.enumeration import Enumeration
 from jbayes.selection.leaders import rounded
 from jbayes.selection.problem import MOST_INFLATION, Problem
-from jbayes.selection.state import State
 from jbayes.selection.pruning import Pruning
 from jbayes.selection.result import Selection
 from jbayes.selection.screen import Scorer
 from jbayes.selection.space import Space
+from jbayes.selection.state import State
 
 METHODS = ("auto", "enumerate", "prune", "greedy")
 # A traced search holds the list of subsets, and a merit for each in every member of the caller's batch.
@@ -136,10 +136,18 @@ class Search:
             return
         pruning = Pruning(self.scorer, k)
         if state.method == "auto":
-            state = state._replace(
-                method="prune" if pruning.is_cheaper(enumeration.cost, state.leaders) else "enumerate"
-            )
-        yield from (pruning if state.method == "prune" else enumeration).steps(state)
+            cheaper = pruning.is_cheaper(enumeration.cost, state.leaders)
+            state = state._replace(method="prune" if cheaper else "enumerate")
+        if state.method == "prune":
+            for pruned in pruning.steps(state):
+                yield pruned
+                # The estimate was wrong. Giving up now costs at most twice what the enumeration alone would have.
+                if self.method == "auto" and pruning.spent > enumeration.cost:
+                    break
+            if pruned.finished:
+                return
+            state = State("enumerate", pruned.leaders)
+        yield from enumeration.steps(state)
 
     def _check_rank(self, k: int) -> None:
         """Raise at once if the eigenvalues show that the search would find nothing."""

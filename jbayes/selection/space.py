@@ -123,7 +123,7 @@ class Space:
                 f"the included features {self.describe(self.included)} have a singular covariance, as when one is "
                 "constant in a class or there are too few rows: include fewer"
             )
-        varies = (np.diagonal(problem.matrices, axis1=1, axis2=2) > 0).all(0)
+        varies: Any = (np.diagonal(problem.matrices, axis1=1, axis2=2) > 0).all(0)
         return [
             bool(varies[block[0]]) if len(block) == 1 else bool(varies[block].any()) and repaired(block)
             for block in blocks

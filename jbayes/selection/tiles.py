@@ -21,12 +21,17 @@ from jbayes.selection.screen import Extensions, Prefixes, Screen, close_pairs
 T = TypeVar("T")
 
 SIDE = 8
-# Pairs of classes that share a covariance are rated this many at a time.
-_MOST_UNROLLED_PAIRS = 10
+# Pairs of classes that share a covariance are rated this many at a time: fewer if each needs an exponential.
+_MOST_UNROLLED_PAIRS = 48
+_MOST_UNROLLED_TERMS = 15
 
 
-def lanes() -> int:
-    return 64 if on_cpu() else 1 << 14
+def lanes(criterion: Criterion) -> int:
+    """The prefixes in a batch: on a CPU, few enough that two tiles stay in cache."""
+    if not on_cpu():
+        return 1 << 12
+    # An odd number of cache lines, so that the rows of a tile do not compete for the same cache sets.
+    return 72 if criterion.priors.shape[1] <= 10 else 24
 
 
 class Tiled(NamedTuple):
@@ -83,7 +88,8 @@ class _Rounds:
 
     def __init__(self, criterion: Criterion) -> None:
         self.criterion, n_pairs = criterion, criterion.priors.shape[1]
-        self.count = -(-n_pairs // _MOST_UNROLLED_PAIRS) if criterion.shared else n_pairs
+        most = _MOST_UNROLLED_TERMS if criterion.summed else _MOST_UNROLLED_PAIRS
+        self.count = -(-n_pairs // most) if criterion.shared else n_pairs
         slots = np.arange(self.count * -(-n_pairs // self.count)).reshape(self.count, -1)
         # The last round is filled with repeats, which a sum must not count.
         self.pairs, self.counted = slots % n_pairs, slots < n_pairs
@@ -127,7 +133,8 @@ class _Rounds:
         return jnp.where(exists, functools.reduce(self.combine, ratings), -jnp.inf)
 
     def combine(self, a: Array, b: Array) -> Array:
-        return a + b if self.criterion.summed else jnp.minimum(a, b)
+        # `minimum` takes several instructions to keep a NaN, and dropping one only raises the bound.
+        return a + b if self.criterion.summed else jnp.where(a < b, a, b)
 
     def rate_all(self, left: Array, right: Array, cov: Array) -> Array:
         priors = self.by_pair(self.criterion.priors.T)
