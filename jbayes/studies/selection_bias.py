@@ -1,0 +1,92 @@
+"""How much a score flatters the features that it chose, by the number of rows."""
+
+from typing import Annotated
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pyarrow as pa
+from pydantic import Field
+from scipy.linalg import block_diag
+from scipy.special import ndtri
+
+from jbayes.classifier import Classifier
+from jbayes.densities.gaussian import Gaussian
+from jbayes.engine.plan import compiler_options
+from jbayes.engine.workers import spans
+from jbayes.fitting.fit import fit
+from jbayes.fitting.moments import moments
+from jbayes.performance.bounds import snr
+from jbayes.performance.exact import analyze
+from jbayes.performance.problem import is_normal, normals_of
+from jbayes.selection.search import Search
+from jbayes.studies.base import Chart, Context, Count, Results, Series, Study
+
+# The replicates of one vmap hold at most about this many numbers in their rows and scatter.
+_BATCH_NUMBERS = 1 << 24
+_Z95 = ndtri(0.975)
+_FIGURES = ("apparent_snr", "true_snr", "plugin_error", "true_error")
+
+
+class SelectionBias(Study):
+    """Each replicate draws `rows` rows of each class, chooses the best `k` features by SNR, and fits LDA to them.
+
+    The features are those of `model`, if there is one, and `noise` more that are the same in both classes.
+    The classes are equally likely.
+    """
+
+    model: str | None = None
+    noise: Annotated[int, Field(ge=0)] = 0
+    k: Count
+    rows: Annotated[list[Count], Field(min_length=1)]
+    replicates: Annotated[Count, Field(ge=2)] = 2000
+
+    def run(self, context: Context) -> Results:
+        truth, most = self._truth(context), max(self.rows)
+        if 2 * min(self.rows) - 2 < self.k:
+            raise ValueError(f"rows has {min(self.rows)}, too few for k = {self.k}: use {(self.k + 3) // 2} or more")
+
+        def replicate(key: jax.Array, rows: jax.Array) -> jax.Array:
+            # Rows of weight 0 let every size share one compiled function.
+            x, weights = truth.sample(key, [most, most])[0], jnp.tile(jnp.arange(most) < rows, 2).astype(float)
+            y = np.repeat([0, 1], most)
+            (chosen,) = Search(moments(x, y, weights), [self.k]).run()
+            subset = chosen.subsets[0]
+            rule, real = fit(x[:, subset], y, "lda", weights=weights, shrinkage=0), truth.subset(subset)
+            return jnp.hstack(
+                jax.tree.leaves([chosen.scores, snr(real), chosen.plugin_errors, analyze(rule, real).error])
+            )
+
+        batch = jax.jit(jax.vmap(replicate, (0, None)), compiler_options=compiler_options())
+        size = min(max(_BATCH_NUMBERS // (2 * truth.n_features * (most + truth.n_features)), 1), self.replicates)
+
+        def of_unit(unit: tuple[int, slice]) -> np.ndarray:
+            rows, span = unit
+            keys = jax.vmap(jax.random.fold_in, (None, 0))(self.key(rows), span.start + np.arange(size))
+            return np.asarray(batch(keys, rows))[: span.stop - span.start]
+
+        units = [(rows, span) for rows in self.rows for span in spans(self.replicates, size)]
+        figures = np.concatenate(context.map(of_unit, units)).reshape(len(self.rows), self.replicates, -1)
+        means, stderrs = figures.mean(1).T, figures.std(1, ddof=1).T / np.sqrt(self.replicates)
+        columns = {"rows": np.array(self.rows)}
+        for name, mean, stderr in zip(_FIGURES, means, stderrs, strict=True):
+            columns |= {name: mean, f"{name}_stderr": stderr}
+        labels = "plug-in p(e) on the rows that chose", "true p(e) of the fitted rule"
+        series = [
+            Series(label, self.rows, mean, mean - _Z95 * stderr, mean + _Z95 * stderr)
+            for label, mean, stderr in zip(labels, means[2:], stderrs[2:], strict=True)
+        ]
+        return Results(pa.table(columns), Chart("rows in each class", "p(e)", series, log_x=True))
+
+    def _truth(self, context: Context) -> Classifier:
+        means, cov = np.zeros((2, 0)), np.zeros((0, 0))
+        if self.model is not None:
+            model = context.model(self.model)
+            if model.n_classes != 2 or not is_normal(model):
+                raise ValueError(f"model is {self.model!r}, but this study needs one of two Gaussian classes")
+            means, cov = normals_of(model)
+        elif not self.noise:
+            raise ValueError("there are no features: give a model, a number of noise features, or both")
+        noise = np.eye(self.noise)
+        cov = block_diag(cov, noise) if cov.ndim == 2 else np.array([block_diag(own, noise) for own in cov])
+        return Classifier(Gaussian(np.pad(means, ((0, 0), (0, self.noise))), cov))
