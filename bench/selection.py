@@ -24,7 +24,7 @@ ENUMERATIONS = [
 SEARCHES = [(5, 100), (4, 200), (3, 500), (10, 50), (20, 40)]
 _TOP = 10
 _ROWS_PER_CLASS = 1000
-_LEAPS_SECONDS = 45
+_LEAPS_SECONDS = 30
 # An exact method that is this many times slower than "auto" is not waited for.
 _PATIENCE = 20
 

@@ -111,6 +111,12 @@ def test_methods_agree_exactly_where_pruning_matters():
         assert pruned.evaluated < every.evaluated / 5
 
 
+def test_pruning_many_covariances_on_all_cores():
+    model = random_classes(np.random.default_rng(0), 33, shared=False)
+    every, pruned = (jb.select_features(model, 4, criterion="bhattacharyya", method=m) for m in ("enumerate", "prune"))
+    assert_array_equal(every.subsets, pruned.subsets)
+
+
 def test_auto_prunes_a_middle_k_and_enumerates_a_small_one():
     model = chain(40, np.random.default_rng(0).normal(size=40))
     assert [found.method for found in jb.select_features(model, [3, 20])] == ["enumerate", "prune"]

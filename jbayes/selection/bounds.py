@@ -20,7 +20,7 @@ import numpy as np
 from jax import Array, lax
 
 from jbayes.arrays import AnyArray, matmul
-from jbayes.engine.plan import compiler_options
+from jbayes.engine.plan import compiler_options, on_cpu
 from jbayes.selection.problem import MOST_INFLATION
 from jbayes.selection.screen import EPSILON, Screen
 
@@ -45,14 +45,27 @@ def _beyond(values: Array, count: Array) -> Array:
     return ahead.sum(-2, dtype=jnp.int32) >= count
 
 
-def _inverse(roots: Array) -> Array:
-    """Of lower triangles. Middling ones go by halves, since BLAS would share each with cores that are busy."""
-    n, half = roots.shape[-1], roots.shape[-1] // 2
+def _inverse(root: Array) -> Array:
+    """Of a lower triangle. A middling one goes by halves, since BLAS would share it with cores that are busy."""
+    n, half = len(root), len(root) // 2
     if not _MOST_UNTHREADED < n <= 4 * _MOST_UNTHREADED:
-        return lax.linalg.triangular_solve(roots, jnp.broadcast_to(jnp.eye(n), roots.shape), left_side=True, lower=True)
-    first, second = _inverse(roots[:, :half, :half]), _inverse(roots[:, half:, half:])
-    corner = -matmul(second, matmul(roots[:, half:, :half], first))
-    return jnp.block([[first, jnp.zeros_like(corner.mT)], [corner, second]])
+        return lax.linalg.triangular_solve(root, jnp.eye(n), left_side=True, lower=True)
+    first, second = _inverse(root[:half, :half]), _inverse(root[half:, half:])
+    corner = -matmul(second, matmul(root[half:, :half], first))
+    return jnp.block([[first, jnp.zeros_like(corner.T)], [corner, second]])
+
+
+def _factorise(matrices: Array) -> tuple[Array, Array]:
+    """The Cholesky factors' diagonals, and their inverses."""
+
+    def one(matrix: Array) -> tuple[Array, Array]:
+        root = lax.linalg.cholesky(matrix, symmetrize_input=False)
+        return jnp.diagonal(root), _inverse(root)
+
+    if not on_cpu():
+        return jax.vmap(one)(matrices)
+    # jaxlib splits a batch over its thread pool and waits, which deadlocks once each of its threads has one.
+    return jax.custom_batching.sequential_vmap(functools.partial(lax.map, one))(matrices)
 
 
 def _eigenvalue_bound(matrices: Array) -> Array:
@@ -84,15 +97,14 @@ def _split(screen: Screen, node: Array, wanted: Array) -> Split:
     criterion, n = screen.criterion, len(node)
     present, free = node != OUT, node == FREE
     matrices = jnp.where(present[:, None] & present, screen.matrices, jnp.eye(n))
-    root = lax.linalg.cholesky(matrices, symmetrize_input=False)
-    whitening = _inverse(root)
+    deviations, whitening = _factorise(matrices)
     precision = matmul(whitening.mT, whitening)
     diagonal = (whitening * whitening).sum(1)
     inflation = jnp.where(present, diagonal * jnp.diagonal(screen.matrices, axis1=1, axis2=2), 0)
     rounding = 4 * n * EPSILON * jnp.sqrt(inflation.sum(1).max())
 
     of_pairs = criterion.of_pairs
-    gaps = jnp.where(present, screen.gaps, 0).reshape(len(root[of_pairs]), -1, n)
+    gaps = jnp.where(present, screen.gaps, 0).reshape(len(matrices[of_pairs]), -1, n)
     white = matmul(gaps, whitening[of_pairs].mT)
     distance = (screen.distance + (white * white).sum(-1).ravel() * (1 + rounding))[:, None]
     scale = jnp.where(free, lax.rsqrt(diagonal[of_pairs]), 0)[:, None]
@@ -101,8 +113,7 @@ def _split(screen: Screen, node: Array, wanted: Array) -> Split:
     cost, loss, excess = (weights * weights).reshape(-1, n), loss.reshape(-1, 1), excess.reshape(-1, n)
     spread = spread_without = 0.0
     if not criterion.shared:
-        pivots = jnp.diagonal(root, axis1=1, axis2=2) ** 2
-        spread = (screen.spread + criterion.spread(jnp, pivots).sum(1))[:, None]
+        spread = (screen.spread + criterion.spread(jnp, deviations**2).sum(1))[:, None]
         spread_without = spread + criterion.spread(jnp, diagonal)
 
     # Branch first on the position whose loss hurts most; in a singular node, on the most dependent.
