@@ -8,13 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from jbayes.arrays import AnyArray, traced_dtype
+from jbayes.arrays import AnyArray, namespace, traced_dtype
 from jbayes.classifier import Classifier
 from jbayes.densities.base import check_not_stacked
 from jbayes.densities.diagonal import DiagonalGaussian
 from jbayes.densities.gaussian import Gaussian
 from jbayes.engine.workers import in_float64
 from jbayes.labels import listing
+from jbayes.linalg import factorise
 from jbayes.pytree import is_traced
 
 
@@ -24,8 +25,12 @@ class Normals(NamedTuple):
     means: Float[AnyArray, "C d"]
     cov: Float[AnyArray, "... d d"]
 
+    def factors(self) -> tuple[Float[jax.Array, "C d d"], ...]:
+        """Each class's Cholesky factor, and its inverse."""
+        return tuple(jnp.broadcast_to(each, (*self.means.shape, self.means.shape[1])) for each in factorise(self.cov))
+
     def roots(self) -> Float[jax.Array, "C d d"]:
-        return jnp.broadcast_to(jnp.linalg.cholesky(self.cov), (*self.means.shape, self.means.shape[1]))
+        return self.factors()[0]
 
     def pick(self, classes: AnyArray) -> "Normals":
         return Normals(self.means[classes], self.cov if self.cov.ndim == 2 else self.cov[classes])
@@ -96,17 +101,23 @@ def check_models(model: Classifier, truth: Classifier | None = None) -> None:
         )
 
 
+def working_dtype(*trees: Any) -> np.dtype:
+    """float64 for concrete values, else the caller's precision."""
+    return traced_dtype(*filter(_is_float, jax.tree.leaves(trees))) if is_traced(trees) else np.dtype(np.float64)
+
+
+def with_dtype(tree: Any, dtype: np.dtype) -> Any:
+    """Every floating-point leaf as `dtype`: in NumPy, unless it is traced."""
+    return jax.tree.map(lambda leaf: namespace(leaf).asarray(leaf, dtype) if _is_float(leaf) else leaf, tree)
+
+
 def precisely(function: Callable[..., Any], *arguments: Any) -> Any:
-    """`function(*arguments)`: in float64 and as NumPy if they are concrete, else in the caller's trace and precision."""
-
-    def converted(xp: Any, dtype: np.dtype) -> Any:
-        return jax.tree.map(lambda leaf: xp.asarray(leaf, dtype if _is_float(leaf) else None), arguments)
-
+    """`function(*arguments)`: in float64 and as NumPy if they are concrete, else in the caller's trace."""
+    arguments = with_dtype(arguments, working_dtype(arguments))
     if is_traced(arguments):
-        return function(*converted(jnp, traced_dtype(*filter(_is_float, jax.tree.leaves(arguments)))))
-    in_numpy = converted(np, np.dtype(np.float64))
-    return in_float64(lambda: jax.tree.map(lambda leaf: np.array(leaf)[()], function(*in_numpy)))
+        return function(*arguments)
+    return in_float64(lambda: jax.tree.map(lambda leaf: np.array(leaf)[()], function(*arguments)))
 
 
 def _is_float(leaf: AnyArray) -> bool:
-    return jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
+    return jnp.issubdtype(getattr(leaf, "dtype", type(leaf)), jnp.floating)
