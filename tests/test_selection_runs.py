@@ -15,6 +15,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jbayes as jb
+from jbayes.fitting.validation import stratified_folds
 from jbayes.selection.pruning import Pruning
 from jbayes.studies.kinds import run_study
 from tests.conftest import ROOT
@@ -202,7 +203,7 @@ def test_command_line_cross_validates_the_whole_selection(cli, table):
     assert_allclose(run.json["scores"], scores)
     assert "left out 1 row(s) with a missing feature and 1 with no label" in run.err
     wrong = 0
-    for held in np.arange(90) % 5 == np.arange(5)[:, None]:
+    for held in stratified_folds((y == "yes").astype(int), 5, 0) == np.arange(5)[:, None]:
         (subset,), _ = ranked(jb.fit(x[~held], y[~held], "lda"), allowed(6, 2))
         wrong += jb.evaluate(jb.fit(x[~held][:, subset], y[~held], "lda"), x[held][:, subset], y[held]).n_errors
     assert run.json["cross_validation"]["error"]["value"] == pytest.approx(wrong / 90)

@@ -15,7 +15,7 @@ from jbayes.cli.terminal import note, print_json, print_table, row_progress, say
 if TYPE_CHECKING:
     from jbayes.classifier import Classifier
     from jbayes.fitting.moments import Moments
-    from jbayes.io.jobs import Inputs
+    from jbayes.io.inputs import Inputs
     from jbayes.selection.result import Selection
     from jbayes.selection.validation import Validation
 
@@ -59,8 +59,9 @@ def select(
 
     Example: jbayes select train.csv --label species -k 3 --top 5
     """
+    from jbayes.fitting.settings import Settings
     from jbayes.io.checkpoints import Checkpoint
-    from jbayes.io.jobs import file_moments
+    from jbayes.io.jobs import file_summary
     from jbayes.io.labelled import column_names
     from jbayes.labels import feature_indices
     from jbayes.selection.search import Search, check_options
@@ -81,7 +82,7 @@ def select(
     else:
         with reading.inputs(paths, weights) as inputs:
             lists = column_names(inputs, label, constraints.lists())
-            source = file_moments(inputs, label, split_list(features), diagonal=False)
+            source = file_summary(inputs, label, split_list(features), Settings()).moments
         _note_left_out(source)
     count = len(source.features) if source.features else source.n_features
     include, exclude, *groups = (feature_indices(each, source.features, count) for each in lists)
@@ -99,7 +100,7 @@ def select(
         say(f"Choosing {k.strip()} of {count:,} features: {_count(sum(search.totals))} subset(s)")
         sys.stdout.flush()
     started = time.monotonic()
-    with row_progress(100) as on_progress:
+    with row_progress(100, "%") as on_progress:
         store = None if checkpoint is None else Checkpoint(checkpoint)
         selections = search.run(time_limit, store, lambda share: on_progress(int(100 * share)))
     seconds = time.monotonic() - started

@@ -7,10 +7,10 @@ import numpy as np
 
 from jbayes.fitting.moments import Moments
 from jbayes.io import readers
-from jbayes.io.jobs import Inputs, Part
+from jbayes.io.inputs import Inputs, Part
 from jbayes.io.source import Source
 from jbayes.selection.validation import Labelled
-from jbayes.tables import UNLABELLED, Frame, encode_labels, feature_rows, row_weights
+from jbayes.tables import UNLABELLED, Frame, encode_labels, row_weights
 
 
 def column_names(inputs: Inputs, label: str, lists: Sequence[Sequence[str]]) -> list[list[str]]:
@@ -31,7 +31,7 @@ def file_rows(inputs: Inputs, label: str, summary: Moments) -> Labelled:
 
     def of_batch(part: Part) -> Labelled:
         features, labels, frequencies = part.labelled()
-        x = np.asarray(feature_rows(Frame(features), names)[0][0 : len(labels)], np.float64)
+        x = np.asarray(Frame(features).numbers(range(len(names)))[0 : len(labels)], np.float64)
         weights = row_weights(None, frequencies, len(x))
         weights = np.ones(len(x)) if weights is None else weights
         # A label that only rows of weight 0 have is no class.

@@ -20,7 +20,8 @@ import numpy as np
 from jax import Array, lax
 
 from jbayes.arrays import AnyArray, matmul
-from jbayes.engine.plan import compiler_options, on_cpu
+from jbayes.engine.plan import compiler_options
+from jbayes.linalg import singly
 from jbayes.selection.problem import MOST_INFLATION
 from jbayes.selection.screen import EPSILON, Screen
 
@@ -55,17 +56,10 @@ def _inverse(root: Array) -> Array:
     return jnp.block([[first, jnp.zeros_like(corner.T)], [corner, second]])
 
 
-def _factorise(matrices: Array) -> tuple[Array, Array]:
-    """The Cholesky factors' diagonals, and their inverses."""
-
-    def one(matrix: Array) -> tuple[Array, Array]:
-        root = lax.linalg.cholesky(matrix, symmetrize_input=False)
-        return jnp.diagonal(root), _inverse(root)
-
-    if not on_cpu():
-        return jax.vmap(one)(matrices)
-    # jaxlib splits a batch over its thread pool and waits, which deadlocks once each of its threads has one.
-    return jax.custom_batching.sequential_vmap(functools.partial(lax.map, one))(matrices)
+def _factorise(matrix: Array) -> tuple[Array, Array]:
+    """The Cholesky factor's diagonal, and its inverse."""
+    root = lax.linalg.cholesky(matrix, symmetrize_input=False)
+    return jnp.diagonal(root), _inverse(root)
 
 
 def _eigenvalue_bound(matrices: Array) -> Array:
@@ -97,7 +91,7 @@ def _split(screen: Screen, node: Array, wanted: Array) -> Split:
     criterion, n = screen.criterion, len(node)
     present, free = node != OUT, node == FREE
     matrices = jnp.where(present[:, None] & present, screen.matrices, jnp.eye(n))
-    deviations, whitening = _factorise(matrices)
+    deviations, whitening = singly(_factorise, matrices)
     precision = matmul(whitening.mT, whitening)
     diagonal = (whitening * whitening).sum(1)
     inflation = jnp.where(present, diagonal * jnp.diagonal(screen.matrices, axis1=1, axis2=2), 0)

@@ -1,8 +1,6 @@
 """The exact p(e) of many subsets, where it is more than a normal tail."""
 
-import contextlib
 import functools
-import threading
 from typing import Any
 
 import jax
@@ -19,32 +17,22 @@ from jbayes.performance.pairs import log_bayes_error
 from jbayes.pytree import is_traced
 
 _LEAST_SIZE = 4
-# jaxlib splits a larger batch of factorisations over its thread pool and waits, which deadlocks once each of its
-# threads has one. Past this size even the two classes of one subset are such a batch, so those take turns.
-_BATCH_WORK = 4096
-_MOST_CONCURRENT_SIZE = 32
-_turns = threading.Lock()
-
-
-def safe_batch(size: int) -> int:
-    """How many subsets of this size may be factorised under one vmap."""
-    return max(_BATCH_WORK // max(size, _LEAST_SIZE) ** 3, 1)
+_BATCH_NUMBERS = 1024
 
 
 def log_errors(gap: AnyArray, own: AnyArray, priors: AnyArray, subsets: AnyArray, wanted: AnyArray) -> AnyArray:
     """Two classes' log p(e) on the `wanted` rows of `subsets`, where -1 is no feature. Other rows get any value."""
     if is_traced(gap, own, priors, subsets):
         parts = _marginals(jnp, jnp.asarray(gap), jnp.asarray(own), jnp.where(wanted[:, None], subsets, -1))
-        return jax.lax.map(lambda one: log_bayes_error(*one, priors), parts, batch_size=safe_batch(subsets.shape[1]))
+        return _of_batch(*parts, priors)
     # Subsets are padded to a power of two, so that neighbouring sizes share compiled code.
     size = max(1 << (subsets.shape[1] - 1).bit_length(), _LEAST_SIZE)
     chosen = np.pad(subsets[wanted], ((0, 0), (0, size - subsets.shape[1])), constant_values=-1)
-    step, kernel = safe_batch(size), _kernel()
+    step, kernel = max(_BATCH_NUMBERS // size**2, 1), _kernel()
 
     def of_span(span: slice) -> np.ndarray:
         batch = chosen[np.minimum(span.start + np.arange(step), span.stop - 1)]
-        with _turns if size > _MOST_CONCURRENT_SIZE else contextlib.nullcontext():
-            return np.asarray(kernel(*_marginals(np, gap, own, batch), priors))[: span.stop - span.start]
+        return np.asarray(kernel(*_marginals(np, gap, own, batch), priors))[: span.stop - span.start]
 
     result = np.zeros(len(subsets))
     result[wanted] = np.concatenate([np.empty(0), *map_units(of_span, spans(len(chosen), step))])

@@ -9,6 +9,7 @@ import numpy as np
 
 from jbayes.fitting.fit import fit
 from jbayes.fitting.moments import moments
+from jbayes.fitting.validation import stratified_folds
 from jbayes.performance.measured import summarise, tally
 from jbayes.performance.report import Estimate
 from jbayes.selection.criteria import UNPOOLED
@@ -36,13 +37,12 @@ def cross_validate(
 ) -> Validation | None:
     """Repeat the search and the fit without each fold in turn. None if that is stopped, or outlasts `seconds`.
 
-    The rows of each class are dealt to the folds in turn. `options` are those of `Search`, with features by index.
+    The folds are stratified, and the same each time. `options` are those of `Search`, with features by index.
     """
     deadline, (x, y, weights) = time.monotonic() + seconds, rows
     density = "qda" if options.get("criterion") in UNPOOLED else "lda"
     folds, classes = min(folds, len(y)), range(y.max() + 1)
-    fold_of = np.empty(len(y), np.intp)
-    fold_of[np.argsort(y, kind="stable")] = np.arange(len(y)) % folds
+    fold_of = stratified_folds(y, folds, seed=0)
     tallies: list[Any] = [0] * len(ks)
     for fold in range(folds):
         held, started = fold_of == fold, time.monotonic()

@@ -1,6 +1,5 @@
 """How much a score flatters the features that it chose, by the number of rows."""
 
-import functools
 from typing import Annotated
 
 import jax
@@ -20,8 +19,6 @@ from jbayes.fitting.moments import moments
 from jbayes.performance.bounds import snr
 from jbayes.performance.exact import analyze
 from jbayes.performance.problem import is_normal, normals_of
-from jbayes.selection.exact_errors import safe_batch
-from jbayes.selection.result import Selection
 from jbayes.selection.search import Search
 from jbayes.studies.base import Chart, Context, Count, Results, Series, Study
 
@@ -51,24 +48,16 @@ class SelectionBias(Study):
 
         y = np.repeat([0, 1], most)
 
-        @functools.partial(jax.jit, compiler_options=compiler_options())
-        def batch(keys: jax.Array, rows: jax.Array) -> jax.Array:
+        def replicate(key: jax.Array, rows: jax.Array) -> jax.Array:
             # Rows of weight 0 let every size share one compiled function.
-            weights = jnp.tile(jnp.arange(most) < rows, 2).astype(float)
+            x, weights = truth.sample(key, [most, most])[0], jnp.tile(jnp.arange(most) < rows, 2).astype(float)
+            (chosen,) = Search(moments(x, y, weights), [self.k]).run()
+            subset = chosen.subsets[0]
+            rule, real = fit(x[:, subset], y, "lda", weights=weights, shrinkage=0), truth.subset(subset)
+            figures = chosen.scores, snr(real), chosen.plugin_errors, analyze(rule, real).error
+            return jnp.hstack(jax.tree.leaves(figures))
 
-            def choose(key: jax.Array) -> tuple[Selection, jax.Array]:
-                x = truth.sample(key, [most, most])[0]
-                (chosen,) = Search(moments(x, y, weights), [self.k]).run()
-                return chosen, x[:, chosen.subsets[0]]
-
-            def judge(replicate: tuple[Selection, jax.Array]) -> jax.Array:
-                chosen, x = replicate
-                rule, real = fit(x, y, "lda", weights=weights, shrinkage=0), truth.subset(chosen.subsets[0])
-                figures = chosen.scores, snr(real), chosen.plugin_errors, analyze(rule, real).error
-                return jnp.hstack(jax.tree.leaves(figures))
-
-            return jax.lax.map(judge, jax.vmap(choose)(keys), batch_size=safe_batch(self.k))
-
+        batch = jax.jit(jax.vmap(replicate, (0, None)), compiler_options=compiler_options())
         size = min(max(_BATCH_NUMBERS // (2 * truth.n_features * (most + truth.n_features)), 1), self.replicates)
 
         def of_unit(unit: tuple[int, slice]) -> np.ndarray:
