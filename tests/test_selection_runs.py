@@ -221,6 +221,12 @@ def test_command_line_constraints_and_ranges(cli, table):
     assert "10-fold cross-validation" in out
 
 
+def test_command_line_points_out_a_row_of_totals(cli, table):
+    with open("rows.csv", "a") as file:
+        file.write("Total,9,9,9,9,9,9\n")
+    assert "class 'Total' has one row" in cli("select", "rows.csv", "--label", "kind", "-k", 2).err
+
+
 def test_command_line_on_a_model_stops_and_resumes(cli):
     jb.save(weak(12), "model")
     arguments = "select", "model", "-k", 4, "--include", -1, "--checkpoint", "c", "--json"

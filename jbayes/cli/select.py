@@ -83,7 +83,7 @@ def select(
         with reading.inputs(paths, weights) as inputs:
             lists = column_names(inputs, label, constraints.lists())
             source = file_summary(inputs, label, split_list(features), Settings()).moments
-        _note_left_out(source)
+        _note_rows(source)
     count = len(source.features) if source.features else source.n_features
     include, exclude, *groups = (feature_indices(each, source.features, count) for each in lists)
     options: dict[str, Any] = {
@@ -149,7 +149,11 @@ def _model_feature(text: str, model: "Classifier") -> str | int:
     return int(text) if text not in (model.features or ()) and re.fullmatch(r"-?\d+", text) else text
 
 
-def _note_left_out(summary: "Moments") -> None:
+def _note_rows(summary: "Moments") -> None:
+    from jbayes.labels import listing
+
+    if lone := [label for label, count in zip(summary.classes, summary.counts, strict=True) if count == 1]:
+        note(f"class {listing(lone)} has one row, and counts as much as any: remove it if it is a total or a typo")
     if summary.n_incomplete or summary.n_unlabelled:
         note(
             f"left out {summary.n_incomplete:,} row(s) with a missing feature "

@@ -176,7 +176,7 @@ def _read_moments(source: Moments, unpooled: bool) -> tuple[Any, AnyArray, AnyAr
         if (short := counts <= (1 if unpooled or (counts <= 1).all() else 0)).any():
             raise ValueError(
                 f"class {source.classes[short.argmax()]!r} has {counts[short.argmax()]:g} complete row(s), too few for "
-                "this criterion: add rows, or leave the class out. Weights count as rows"
+                "this criterion: add rows, or leave out the class or a feature that it lacks"
             )
         if not np.isfinite(scatter).all():
             raise ValueError("a feature is too large for float64 to hold its variance: rescale it")
