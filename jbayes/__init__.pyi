@@ -49,4 +49,6 @@ from .performance.simulated import Simulation as Simulation
 from .performance.simulated import simulate as simulate
 from .scoring import Scores as Scores
 from .scoring import score as score
+from .search import select_features as select_features
+from .selection.result import Selection as Selection
 from .studies.kinds import run_study as run_study

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from jbayes.cli import error, evaluate, fit, sample, score, show, study
+from jbayes.cli import error, evaluate, fit, sample, score, select, show, study
 from jbayes.cli.terminal import printable
 
 app = typer.Typer(
@@ -15,7 +15,16 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (fit.fit, score.score, evaluate.evaluate, error.error, study.study, sample.sample, show.show):
+for command in (
+    fit.fit,
+    score.score,
+    evaluate.evaluate,
+    error.error,
+    study.study,
+    select.select,
+    sample.sample,
+    show.show,
+):
     app.command()(command)
 
 

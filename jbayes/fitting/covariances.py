@@ -75,7 +75,7 @@ def estimate(
     # A class in which a feature was never measured gets the law of all classes together.
     unknown = ignored | (measured == 0)
     means = xp.where(unknown, centre, means)
-    target = xp.where(ignored, common, xp.where(within > 0, within, _separating_variances(means, within)))
+    target = xp.where(ignored, common, xp.where(within > 0, within, separating_variances(means, within)))
 
     if kind == "naive":
         cov = xp.where(unknown, common, cov)
@@ -121,7 +121,7 @@ def grand_mean(measured: AnyArray, means: AnyArray) -> tuple[AnyArray, AnyArray]
     return origin + shift, steps - shift
 
 
-def _separating_variances(means: AnyArray, within: AnyArray) -> AnyArray:
+def separating_variances(means: AnyArray, within: AnyArray) -> AnyArray:
     xp = namespace(means)
     gaps = xp.diff(xp.sort(means, axis=0), axis=0)
     least = xp.where(gaps > 0, gaps, xp.inf).min(0, initial=xp.inf)

@@ -9,7 +9,7 @@ from jbayes.arrays import AnyArray, lift, namespace
 from jbayes.classifier import Classifier
 from jbayes.densities.base import check_not_stacked
 from jbayes.engine.workers import spans
-from jbayes.fitting.covariances import AUTO_SHRINKAGE, _separating_variances
+from jbayes.fitting.covariances import AUTO_SHRINKAGE, separating_variances
 from jbayes.fitting.moments import Moments
 from jbayes.performance.problem import is_normal, normals_of, priors_of
 from jbayes.selection.criteria import ERRORS, UNPOOLED, Criterion
@@ -42,7 +42,7 @@ class Problem:
         gaps, variances = means[second] - means[first], xp.diagonal(pooled)
         # A feature that varies only between classes gets the small variance that `fit` gives it.
         separating = (variances == 0) & (gaps != 0).any(0)
-        added = xp.where(separating, AUTO_SHRINKAGE * _separating_variances(means, variances), 0)
+        added = xp.where(separating, AUTO_SHRINKAGE * separating_variances(means, variances), 0)
         scale = inverse_root(xp, variances + added)
 
         def standard(cov: AnyArray) -> AnyArray:

@@ -12,6 +12,7 @@ from jbayes.io.configs import Config, read_config
 from jbayes.labels import listing
 from jbayes.studies.base import Chart, Context, Study
 from jbayes.studies.replicates import LearningCurve, Peaking
+from jbayes.studies.selection_bias import SelectionBias
 from jbayes.studies.sweeps import ModelComparison, RejectCostSweep, SnrSweep
 
 # By the name that a file gives as `kind`.
@@ -21,6 +22,7 @@ KINDS: dict[str, type[Study]] = {
     "reject_cost": RejectCostSweep,
     "learning_curve": LearningCurve,
     "peaking": Peaking,
+    "selection_bias": SelectionBias,
 }
 
 
