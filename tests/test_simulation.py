@@ -134,6 +134,13 @@ def test_traced_runs_match_and_stop_alike(x64):
     assert_array_equal(traced.confusion, plain.confusion)
 
 
+def test_a_sweep_of_models_is_one_vmap():
+    def error(snr):
+        return jb.simulate(KEY, jb.Classifier(jb.Gaussian([[-snr], [snr]], [[1.0]])), 10**5).error.value
+
+    assert_allclose(jax.vmap(error)(jnp.array([1.0, 10.0])), stats.norm.sf([1, 10]), rtol=0.03)
+
+
 def test_float32_counts_past_2_to_the_24():
     model, n = with_error(0.01, priors=[0, 1]), 2**24 + 2**20 + 1
     error = jax.jit(lambda key: jb.simulate(key, model, n, method="count").error)(KEY)

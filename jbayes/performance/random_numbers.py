@@ -24,7 +24,8 @@ def seed_of(key: Array) -> UInt32[Array, " 2"]:
 
 def threefry(seed: UInt32[Array, " 2"], first: Array | np.uint32, second: Array) -> list[Array]:
     """64 random bits for each pair of counters, from JAX's own generator."""
-    return threefry2x32_p.bind(*jnp.broadcast_arrays(*seed, first, second))
+    # On a CPU the primitive fails if vmap batches only one counter. Mixed, they are still distinct pairs.
+    return threefry2x32_p.bind(*jnp.broadcast_arrays(*seed, first ^ second, second))
 
 
 def box_muller(first: UInt32[Array, "P T"], second: UInt32[Array, "P T"], dtype: np.dtype) -> Float[Array, "2 P T"]:
