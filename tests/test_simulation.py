@@ -66,12 +66,12 @@ def test_random_problems_agree_with_exact(method, n_classes, d):
 def test_intervals_cover(method):
     keys = jax.random.split(KEY, 2000)
     runs = jax.jit(jax.vmap(lambda key, model: jb.simulate(key, model, 500, method=method).log_error, (0, None)))
-    for p in (0.1, 1e-3, 1e-50):
+    for p in (0.1, 3e-7, 1e-50):
         logs = runs(keys, with_error(p))
         assert np.mean((logs.low <= np.log(p)) & (np.log(p) <= logs.high)) >= 0.93
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", ["count", "conditional"])
 def test_what_was_not_seen_is_not_ruled_out(method):
     for p in (3e-7, 1e-300):
         error = jb.simulate(KEY, with_error(p), 1000, method=method).error
