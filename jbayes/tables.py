@@ -234,6 +234,13 @@ def encode_labels(y: Any, classes: Sequence[Label] | None, name: str = "y") -> t
     return pa.array(codes).take(positions).to_numpy(), classes
 
 
+def cross_table(rows: np.ndarray, columns: np.ndarray, weights: Any, sizes: tuple[int, int]) -> np.ndarray:
+    """The count or weight of each pair of codes, with one more row and column for the code -1."""
+    shape = (sizes[0] + 1, sizes[1] + 1)
+    cells = np.ravel_multi_index((rows, columns), shape, mode="wrap")
+    return np.bincount(cells, weights, shape[0] * shape[1]).reshape(shape)
+
+
 def label_array(labels: Sequence[Label | None]) -> pa.Array:
     """Labels in their own type, or as text if they have several."""
     if len({type(label) for label in labels if label is not None}) == 1:

@@ -14,7 +14,7 @@ from jbayes.fitting.moments import Moments, sample_moments
 from jbayes.fitting.sample import Sample, read_sample
 from jbayes.fitting.settings import LEDOIT_WOLF, Settings
 from jbayes.labels import Label
-from jbayes.tables import UNLABELLED
+from jbayes.tables import UNLABELLED, cross_table
 
 MOST_LEVELS = 100_000
 _CHUNK_NUMBERS = 1 << 19
@@ -152,9 +152,8 @@ def summarize_sample(sample: Sample, settings: Settings) -> Summary:
 def _count_levels(sample: Sample, position: int) -> Counter[tuple[Label, Label]]:
     codes, levels = sample.categories[position]
     _check_level_count(len(levels), position, sample.features)
-    shape = (len(sample.classes) + 1, len(levels) + 1)
-    cells = np.ravel_multi_index((sample.codes, codes), shape, mode="wrap")
-    table = np.bincount(cells, sample.weights, shape[0] * shape[1]).reshape(shape)[:UNLABELLED, :UNLABELLED]
+    sizes = len(sample.classes), len(levels)
+    table = cross_table(sample.codes, codes, sample.weights, sizes)[:UNLABELLED, :UNLABELLED]
     return Counter({(sample.classes[a], levels[b]): table[a, b] for a, b in np.argwhere(table)})
 
 

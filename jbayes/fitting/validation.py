@@ -15,7 +15,7 @@ from jbayes.fitting.sample import Sample, read_sample
 from jbayes.fitting.settings import split_options
 from jbayes.fitting.summary import summarize_sample
 from jbayes.labels import listing
-from jbayes.performance.measured import Evaluation, summarise
+from jbayes.performance.measured import Evaluation, count_decisions, summarise
 from jbayes.scoring import model_rows, score_rows
 from jbayes.tables import open_data
 
@@ -25,12 +25,6 @@ _DEFAULT_GRIDS: dict[str, dict[str, Any]] = {
     **dict.fromkeys(["lda", "naive", "mixture", "student"], _SHRINKAGE),
     **{name: {"smoothing": [1.0, 0.01, 0.1, 10.0]} for name in ("bernoulli", "multinomial", "poisson", "categorical")},
 }
-
-
-def count_decisions(model: Classifier, decisions: np.ndarray, codes: np.ndarray, weights: Any) -> np.ndarray:
-    shape = (len(model.actions) + 1, model.n_classes + 1)
-    cells = np.ravel_multi_index((decisions, codes), shape, mode="wrap")
-    return np.bincount(cells, weights, shape[0] * shape[1]).reshape(shape)
 
 
 def stratified_folds(codes: np.ndarray, folds: int, seed: int) -> np.ndarray:

@@ -18,7 +18,7 @@ def column_names(inputs: Inputs, label: str, lists: Sequence[Sequence[str]]) -> 
     if not any(lists):
         return [[] for _ in lists]
     with readers.about(inputs.paths[0]):
-        source = readers.open_source(inputs.paths[0], inputs.options, [label])
+        source = readers.open_source(inputs.paths[0], inputs.options, others=readers.names_among([label]))
         return [[source.names[i] for i in readers.positions(source, columns)] for columns in lists]
 
 

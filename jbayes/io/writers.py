@@ -14,14 +14,14 @@ from jbayes.io.text import guard_formulas
 from jbayes.labels import listing
 
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
-_SUFFIXES = (".parquet", ".arrow", ".feather", *_DELIMITERS)
+TABLE_SUFFIXES = (".parquet", ".arrow", ".feather", *_DELIMITERS)
 
 
 def write_tables(tables: Iterable[pa.Table], path: Path) -> None:
     """Write one or more tables with the same columns, in the format that the suffix names."""
     suffix = path.suffix.lower()
-    if suffix not in _SUFFIXES:
-        raise ValueError(f"cannot tell what format to write {path} in: end it with one of {listing(_SUFFIXES)}")
+    if suffix not in TABLE_SUFFIXES:
+        raise ValueError(f"cannot tell what format to write {path} in: end it with one of {listing(TABLE_SUFFIXES)}")
     with replacing(path) as temporary:
         tables = map(_as_text, tables) if suffix in _DELIMITERS else iter(tables)
         first = next(tables)

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import jax
 
 from jbayes.classifier import Classifier
-from jbayes.performance.exact import Analysis, NoExactFormError, analyze
+from jbayes.densities.base import NoExactFormError
+from jbayes.performance.exact import Analysis, analyze
 from jbayes.performance.report import Estimate
 from jbayes.performance.simulated import Simulation, simulate
 

@@ -13,10 +13,11 @@ from scipy import special
 from jbayes.arrays import AnyArray, lift, parameter, require
 from jbayes.classifier import Classifier
 from jbayes.decisions import first_least
+from jbayes.densities.base import NoExactFormError
 from jbayes.inference import Posterior
 from jbayes.performance import units
 from jbayes.performance.counting import Counting, Sorter, check_all_valid
-from jbayes.performance.exact import NoExactFormError, analyze
+from jbayes.performance.exact import analyze
 from jbayes.performance.problem import NormalProblem, check_models, is_normal, normal_problem, precisely
 from jbayes.performance.report import Estimate, proportion
 from jbayes.performance.roots import as_roots, bisect

@@ -9,7 +9,8 @@ from jaxtyping import Array, Bool, Float
 
 from jbayes.arrays import AnyArray, matmul, safe_log
 from jbayes.classifier import Classifier
-from jbayes.performance import one_feature, pairs, two_classes
+from jbayes.densities.base import NoExactFormError
+from jbayes.performance import enumerated, one_feature, pairs, two_classes
 from jbayes.performance.logspace import log_sum
 from jbayes.performance.problem import (
     NormalProblem,
@@ -25,10 +26,6 @@ from jbayes.performance.problem import (
 from jbayes.performance.report import Report, wrong_cells
 
 
-class NoExactFormError(ValueError):
-    """The figure can only be simulated."""
-
-
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Analysis(Report[AnyArray]):
@@ -40,7 +37,7 @@ class Analysis(Report[AnyArray]):
 def analyze(model: Classifier, truth: Classifier | None = None) -> Analysis:
     """The exact error, risk and confusion of a model's rule, on its own classes or on those of `truth`.
 
-    The classes must be Gaussian: two of them, or any number with one feature.
+    The classes must be discrete and few enough to enumerate, or Gaussian: two, or any number with one feature.
 
     >>> import jbayes as jb
     >>> report = jb.analyze(jb.Classifier(jb.Gaussian([[4.0], [7.0]], [[1.0]]), reject_cost=0.2))
@@ -54,6 +51,8 @@ def analyze(model: Classifier, truth: Classifier | None = None) -> Analysis:
 
 def _log_confusion(model: Classifier, truth: Classifier | None) -> Float[AnyArray, "A C"]:
     """log P(action | true class), by whichever exact method fits."""
+    if enumerated.is_discrete((truth or model).density):
+        return enumerated.log_confusion(model, truth or model)
     if not is_normal(model, truth):
         kinds = " and ".join(sorted({type(each.density).__name__ for each in (model, truth or model)}))
         raise NoExactFormError(f"there is no exact form for {kinds} classes: use jb.simulate(key, model, n)")

@@ -8,11 +8,10 @@ import numpy as np
 from jbayes import policy
 from jbayes.classifier import Classifier
 from jbayes.decisions import INVALID
-from jbayes.dispatch import on_host
 from jbayes.labels import listing
 from jbayes.performance.report import Estimate, Report, proportion, wrong_cells
-from jbayes.scoring import model_rows
-from jbayes.tables import UNLABELLED, encode_labels, open_data, per_row, row_weights
+from jbayes.scoring import model_rows, score_rows
+from jbayes.tables import UNLABELLED, cross_table, encode_labels, open_data, per_row, row_weights
 
 
 @dataclass(frozen=True)
@@ -47,10 +46,13 @@ def tally(model: Classifier, data: Any, y: Any, weights: Any = None) -> np.ndarr
     rows = model_rows(model, data, (y, weights))
     count = rows.shape[0]
     codes, _ = encode_labels(per_row(data, y, "y", count), model.classes)
-    decisions = on_host(model, frozenset(["decision"]), {"x": rows})["decision"]
-    shape = (len(model.actions) + 1, model.n_classes + 1)
-    cells = np.ravel_multi_index((decisions, codes), shape, mode="wrap")
-    return np.bincount(cells, row_weights(data, weights, count), shape[0] * shape[1]).reshape(shape)
+    decisions = score_rows(model, rows, {"decision"})["decision"]
+    return count_decisions(model, decisions, codes, row_weights(data, weights, count))
+
+
+def count_decisions(model: Classifier, decisions: np.ndarray, codes: np.ndarray, weights: Any) -> np.ndarray:
+    """The `tally` of decisions that are already made, for rows with these class indices."""
+    return cross_table(decisions, codes, weights, (len(model.actions), model.n_classes))
 
 
 def summarise(model: Classifier, tallied: np.ndarray, priors: Any = None) -> Evaluation:

@@ -10,7 +10,7 @@ from jaxtyping import Float
 
 from jbayes.arrays import AnyArray, namespace, traced_dtype
 from jbayes.classifier import Classifier
-from jbayes.densities.base import check_not_stacked
+from jbayes.densities.base import check_not_stacked, levels_of
 from jbayes.densities.diagonal import DiagonalGaussian
 from jbayes.densities.gaussian import Gaussian
 from jbayes.engine.workers import in_float64
@@ -99,6 +99,10 @@ def check_models(model: Classifier, truth: Classifier | None = None) -> None:
             f"truth and the model have different features ({theirs} against {ours}): "
             "they must match, in order. Pick the model's with truth.subset(...)"
         )
+    for index, pair in enumerate(zip(levels_of(truth.density), levels_of(model.density), strict=True)):
+        # Arrays hold a text level's index, which means another level in a different list.
+        if pair[0] != pair[1] and any(isinstance(level, str) for levels in pair for level in levels or ()):
+            raise ValueError(f"feature {index} has levels {pair[0]} in truth, and must not have {pair[1]} in the model")
 
 
 def working_dtype(*trees: Any) -> np.dtype:

@@ -15,8 +15,9 @@ from scipy import special
 
 from jbayes.arrays import AnyArray, matmul
 from jbayes.classifier import Classifier
-from jbayes.fitting.fit import check_options, fit
+from jbayes.fitting.fit import fit
 from jbayes.fitting.moments import Moments
+from jbayes.fitting.settings import Settings
 from jbayes.performance.exact import analyze, bayes_error
 from jbayes.performance.problem import is_normal, normals_of
 from jbayes.studies.base import Chart, Context, Count, Number, Results, Series, Study
@@ -90,7 +91,7 @@ class LearningCurve(ReplicatedStudy):
     shrinkage: Any = "auto"
 
     def run(self, context: Context) -> Results:
-        check_options(self.densities[0], 1, self.shrinkage, 0)
+        Settings(self.densities[0], shrinkage=self.shrinkage)
         truth = context.model(self.model)
         if not (is_normal(truth) and (truth.n_classes == 2 or truth.n_features == 1)):
             raise ValueError(
