@@ -6,7 +6,6 @@ from typer import Argument, Option
 from jbayes.cli.options import AsJson, Output
 from jbayes.cli.terminal import note, number, print_json, print_table, row_progress, say
 
-_TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".arrow", ".feather")
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
@@ -46,14 +45,16 @@ def study(
 
 
 def _output_paths(config: Path, output: Path) -> tuple[Path, Path]:
+    from jbayes.io.writers import TABLE_SUFFIXES
+
     suffix = "" if output.is_dir() else output.suffix.lower()
-    if suffix in _TABLE_SUFFIXES:
+    if suffix in TABLE_SUFFIXES:
         return output, output.with_suffix(".png")
     if suffix in _PLOT_SUFFIXES:
         return output.with_suffix(".csv"), output
     if suffix[1:].isalpha() or output.is_file():
         raise ValueError(
-            f"-o is {output}, but must be a folder, or end in {', '.join(_TABLE_SUFFIXES + _PLOT_SUFFIXES)}"
+            f"-o is {output}, but must be a folder, or end in {', '.join(TABLE_SUFFIXES + _PLOT_SUFFIXES)}"
         )
     return output / f"{config.stem}.csv", output / f"{config.stem}.png"
 

@@ -47,7 +47,7 @@ def _underflow(dtype: np.dtype) -> float:
 
 def _transposed(x: Float[Array, "T d"]) -> Float[Array, "d T"]:
     # Without the barrier XLA folds the transpose into the product that follows, which is slower.
-    return lax.optimization_barrier(x.T) if len(x) > 1 else x.T
+    return lax.optimization_barrier(x.T)
 
 
 class Linear(CheckedKernel):
