@@ -65,6 +65,8 @@ class Linear(CheckedKernel):
         white_means = matmul(offsets, whitening.T)
         weights = matmul(white_means, whitening)
         constants = -0.5 * (white_means**2).sum(1)
+        # Two classes need only one vector, their difference.
+        weights = weights[1:] - weights[0] if len(means) == 2 else weights
         sensitivity = _growth(len(centre)) * (abs(weights).max(0) + _underflow(dtype))
         floor = abs(constants).max() + _underflow(dtype) * sensitivity.sum()
         self._set(centre=centre, weights=weights, constants=constants, sensitivity=sensitivity, floor=floor)
@@ -74,6 +76,9 @@ class Linear(CheckedKernel):
         return 2 * sum(self.weights.shape)
 
     def __call__(self, x: Float[Array, "T d"], observed: Observed = None) -> Float[Array, "C T"]:
+        if len(self.constants) == 2:
+            gain = ((x - self.centre) * self.weights).sum(1)
+            return jnp.where(np.array([[False], [True]]), gain, 0) + self.constants[:, None]
         if self.weights.size <= _MOST_FUSED_WEIGHTS:
             return ((x - self.centre) * self.weights[:, None]).sum(-1) + self.constants[:, None]
         if x.shape[1] <= _MOST_TRANSPOSED_FEATURES:
