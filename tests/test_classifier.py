@@ -282,3 +282,10 @@ def test_a_density_that_solves_in_batches_does_not_deadlock():
 
     model = jb.Classifier(SimpleNamespace(n_classes=8, n_features=30, log_prob=log_prob))
     assert_allclose(model.log_likelihood(np.ones((40_000, 30)))[-1], -30 / np.arange(1, 9) ** 2)
+
+
+def test_the_parabolic_boundary_of_duda_hart_and_stork():
+    terms = jb.Classifier(jb.DiagonalGaussian([[3, 6], [3, -2]], [[0.5, 2], [2, 2]])).discriminants()
+    quadratic, linear, constant = (term[0] - term[1] for term in terms)
+    polynomial = -np.array([constant, linear[0], quadratic[0, 0]]) / linear[1]
+    assert_allclose(polynomial, [3.5142132048600137, -1.125, 0.1875], rtol=1e-11)
