@@ -100,10 +100,13 @@ def safe_log(values: AnyArray) -> AnyArray:
 
 
 def cast(tree: Any, dtype: np.dtype) -> Any:
-    """Every floating-point leaf as `dtype`. What overflows becomes infinite, for the caller to find."""
+    """Every floating-point leaf as `dtype`: in NumPy, unless it is traced.
+
+    What overflows becomes infinite, for the caller to find.
+    """
     with np.errstate(over="ignore"):
-        return jax.tree.map(lambda leaf: leaf.astype(dtype) if _is_float(leaf) else leaf, tree)
+        return jax.tree.map(lambda leaf: namespace(leaf).asarray(leaf, dtype) if is_float(leaf) else leaf, tree)
 
 
-def _is_float(leaf: Any) -> bool:
-    return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating)
+def is_float(leaf: Any) -> bool:
+    return jnp.issubdtype(getattr(leaf, "dtype", type(leaf)), jnp.floating)

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jbayes.performance.problem import with_dtype, working_dtype
+from jbayes.arrays import cast
+from jbayes.performance.problem import working_dtype
 from jbayes.pytree import is_traced
 
 
@@ -16,7 +17,7 @@ def call_numpy(function: Callable[..., Any], *arguments: Any) -> Any:
     """`function` of the arguments as float64 NumPy. Under a trace its result is floating-point, with no derivative."""
 
     def call(values: Any) -> Any:
-        return function(*with_dtype(values, np.dtype(np.float64)))
+        return function(*cast(values, np.dtype(np.float64)))
 
     if not is_traced(arguments):
         return call(arguments)

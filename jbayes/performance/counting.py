@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from jbayes.arrays import cast
 from jbayes.classifier import Classifier
 from jbayes.decisions import INVALID
 from jbayes.dispatch import factors_of
 from jbayes.inference import Factors, Posterior
-from jbayes.performance.problem import with_dtype
 from jbayes.performance.sources import Sources, class_sources
 from jbayes.pytree import Pytree
 
@@ -58,7 +58,7 @@ class Counting(Pytree):
         n_cells: int,
         settings: Any = None,
     ) -> None:
-        sources, settings = with_dtype((class_sources(truth or model), settings), dtype)
+        sources, settings = cast((class_sources(truth or model), settings), dtype)
         factors = factors_of(model, frozenset(["decision"]), dtype)
         self._set(sources=sources, factors=factors, settings=settings, sorter=sorter, n_cells=n_cells)
 

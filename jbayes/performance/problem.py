@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from jbayes.arrays import AnyArray, namespace, traced_dtype
+from jbayes.arrays import AnyArray, cast, is_float, traced_dtype
 from jbayes.classifier import Classifier
 from jbayes.densities.base import check_not_stacked, levels_of
 from jbayes.densities.diagonal import DiagonalGaussian
@@ -107,21 +107,12 @@ def check_models(model: Classifier, truth: Classifier | None = None) -> None:
 
 def working_dtype(*trees: Any) -> np.dtype:
     """float64 for concrete values, else the caller's precision."""
-    return traced_dtype(*filter(_is_float, jax.tree.leaves(trees))) if is_traced(trees) else np.dtype(np.float64)
-
-
-def with_dtype(tree: Any, dtype: np.dtype) -> Any:
-    """Every floating-point leaf as `dtype`: in NumPy, unless it is traced."""
-    return jax.tree.map(lambda leaf: namespace(leaf).asarray(leaf, dtype) if _is_float(leaf) else leaf, tree)
+    return traced_dtype(*filter(is_float, jax.tree.leaves(trees))) if is_traced(trees) else np.dtype(np.float64)
 
 
 def precisely(function: Callable[..., Any], *arguments: Any) -> Any:
     """`function(*arguments)`: in float64 and as NumPy if they are concrete, else in the caller's trace."""
-    arguments = with_dtype(arguments, working_dtype(arguments))
+    arguments = cast(arguments, working_dtype(arguments))
     if is_traced(arguments):
         return function(*arguments)
     return in_float64(lambda: jax.tree.map(lambda leaf: np.array(leaf)[()], function(*arguments)))
-
-
-def _is_float(leaf: AnyArray) -> bool:
-    return jnp.issubdtype(getattr(leaf, "dtype", type(leaf)), jnp.floating)

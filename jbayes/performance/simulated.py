@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from jbayes.arrays import AnyArray, safe_log
+from jbayes.arrays import AnyArray, cast, safe_log
 from jbayes.classifier import Classifier
 from jbayes.labels import listing
 from jbayes.performance import proposals, units, weighing
@@ -20,7 +20,7 @@ from jbayes.performance.callbacks import call_numpy
 from jbayes.performance.counting import Counting, by_decision, check_all_valid
 from jbayes.performance.logspace import log_sum
 from jbayes.performance.measured import counted_report
-from jbayes.performance.problem import check_models, is_normal, loss_of, priors_of, with_dtype, working_dtype
+from jbayes.performance.problem import check_models, is_normal, loss_of, priors_of, working_dtype
 from jbayes.performance.report import Estimate, Report, wrong_cells
 from jbayes.performance.units import Totals
 from jbayes.performance.weighing import Figures, Weighing
@@ -92,7 +92,7 @@ def simulate(
         log_bounds = experiment.proposal.log_bounds
     wrong, loss = wrong_cells(model), loss_of(model)
     terms = _Terms(priors_of(truth or model), loss, np.zeros(loss.shape, bool) if wrong is None else wrong, log_bounds)
-    terms = with_dtype(terms, dtype)
+    terms = cast(terms, dtype)
 
     summary = functools.partial(_summary, method, float(np.finfo(dtype).tiny))
 

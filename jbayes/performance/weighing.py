@@ -10,13 +10,13 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jbayes.arrays import AnyArray, matmul, namespace, safe_log
+from jbayes.arrays import AnyArray, cast, matmul, namespace, safe_log
 from jbayes.classifier import Classifier
 from jbayes.densities.base import Kernel
 from jbayes.dispatch import factors_of
 from jbayes.inference import Factors
 from jbayes.performance.counting import posterior_of
-from jbayes.performance.problem import is_normal, with_dtype
+from jbayes.performance.problem import is_normal
 from jbayes.performance.proposals import Proposal
 from jbayes.performance.report import Estimate, bounded_interval
 from jbayes.performance.sources import Sources
@@ -43,7 +43,7 @@ class Weighing(Pytree):
 
     def __init__(self, model: Classifier, truth: Classifier | None, dtype: np.dtype, proposal: Proposal) -> None:
         self._set(
-            proposal=with_dtype(proposal, dtype),
+            proposal=cast(proposal, dtype),
             factors=factors_of(model, frozenset(["decision", "log_likelihood"]), dtype),
             true_kernel=None if truth is None else factors_of(truth, frozenset(["log_likelihood"]), dtype).kernel,
             pathwise=truth is None and proposal.exponents is None and is_normal(model),
