@@ -27,7 +27,7 @@ SUITES = (
     "monitoring",
     "interchange",
 )
-GPU_SUITES = ("gpu", "gpu_jobs")
+GPU_SUITES = ("gpu", "gpu_jobs", "gpu_features")
 
 
 def main() -> None:

@@ -13,6 +13,7 @@ import jbayes as jb
 from jbayes.data import scatter
 from jbayes.decision.inference import factors_of
 from jbayes.decision.traced import OneOutput
+from jbayes.densities import random_numbers
 from jbayes.engine import plan
 from jbayes.engine.backends import scalars
 from tests import families
@@ -58,7 +59,8 @@ def run_steps(program, params, x):
     """What the GPU kernel does, in NumPy."""
     names = {"sub": "subtract", "mul": "multiply", "div": "divide", "neg": "negative", "max": "maximum"}
     names |= {"min": "minimum", "eq": "equal", "ne": "not_equal", "lt": "less", "le": "less_equal", "gt": "greater"}
-    names |= {"ge": "greater_equal", "and": "logical_and", "or": "logical_or", "not": "invert", "is_finite": "isfinite"}
+    names |= {"ge": "greater_equal", "and": "bitwise_and", "or": "bitwise_or", "not": "invert", "is_finite": "isfinite"}
+    names |= {"xor": "bitwise_xor", "shift_left": "left_shift", "shift_right_logical": "right_shift"}
     special = {"convert": lambda x: x, "select_n": lambda which, no, yes: np.where(which, yes, no)}
     flat, values, runs = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(params)]), {}, []
     for number, step in program.steps.items():
@@ -91,6 +93,14 @@ def test_unrolled_steps_give_scipys_answers(kind, n_classes, d, x64):
             result = run_steps(program, factors, x)
         assert_allclose(result[3:], expected[output][3:], atol=1e-9)
         assert_array_equal(result[:3], jb.INVALID if output == "decide" else np.nan)
+
+
+def test_unrolled_steps_draw_jaxs_random_bits(x64):
+    def bits(seed, x):
+        return random_numbers.threefry(seed.astype(np.uint32), np.uint32(7), x[:, 0].astype(np.uint32))[1]
+
+    seed, x = np.array([2.0**32 - 5, 12345]), np.arange(0.0, 2**32, 2**26 + 1)[:, None]
+    assert_array_equal(run_steps(scalars.unroll(bits, seed, x[:1], 1000), seed, x), bits(seed, x))
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -13,13 +13,13 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jbayes as jb
 from jbayes.engine import compilation, plan
-from jbayes.evaluation.simulation import drawing
+from jbayes.evaluation.simulation import counting, drawing
 from jbayes.selection import enumeration, exact_errors, gpu_enumeration, pruning
 from jbayes.selection.kernels import bounds, completions
 from tests.conftest import ROOT
 from tests.job_answers import KEY, SAMPLES, figures, search_answers, simulation_answers, weak
 from tests.lowering import check_lowers_for_cuda
-from tests.oracles import random_model
+from tests.oracles import KINDS, random_model
 
 COINS = jb.Classifier(jb.Bernoulli([[0.2, 0.5], [0.6, 0.4]]))
 
@@ -70,6 +70,14 @@ def test_the_gpu_plan_weighs_alike(lowered, model, method):
         report = jb.simulate(KEY, model, SAMPLES, method=method)
     assert lowered == [drawing.batch_sums]
     assert_allclose(figures(report), figures(jb.simulate(KEY, model, SAMPLES, method=method)), rtol=1e-11)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", KINDS)
+def test_counting_lowers_to_one_fused_kernel(kind, x64):
+    experiment = counting.prepare(random_model(kind, 3, 5, reject_cost=0.3), None, np.dtype(np.float64), False)[0]
+    sums = functools.partial(drawing.batch_sums, most=1 << 17, room=1 << 30)
+    assert "mosaic_gpu" in check_lowers_for_cuda(sums, experiment, KEY, np.int32(0), np.ones((2, 4), np.int32))
 
 
 @pytest.mark.slow

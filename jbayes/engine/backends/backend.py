@@ -42,6 +42,10 @@ class Backend:
         """The function for JAX arrays of these shapes, when the work on one row touches `width` numbers."""
         return None
 
+    def for_groups(self, function: RowFunction, params: tuple[Any, Any], rows: Arrays) -> RowFunction | None:
+        """The function for rows (G, T, ...) in G groups, which share `params[0]` and each have a row of `params[1]`."""
+        return None
+
     def for_host(
         self, function: RowFunction, params: Any, layouts: tuple[Layout, ...], tile: int, packed: bool
     ) -> Program | None:

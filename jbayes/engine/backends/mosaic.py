@@ -15,7 +15,7 @@ from jax import lax
 from jbayes.engine import plan
 from jbayes.engine.backends import scalars
 from jbayes.engine.backends.backend import Arrays, Backend, RowFunction
-from jbayes.engine.backends.xla import tiled
+from jbayes.engine.backends.xla import grouped, tiled
 from jbayes.engine.devices import Device, PerDevice, current_device
 
 # Compiling takes about a second for each 2,000 steps, which few rows would not repay.
@@ -29,26 +29,47 @@ class Mosaic(Backend):
     name = "mosaic"
 
     def for_trace(self, function: RowFunction, params: Any, rows: Arrays, width: int) -> RowFunction | None:
-        # The kernel is tuned and tested on Hopper cards only.
-        hopper = plan.forced.value or getattr(current_device(), "compute_capability", None) == "9.0"
-        if not hopper or len(rows) > 1 or len(rows["x"]) < _FEWEST_ROWS:
+        def of_one_group(kernel: Any, params: Any, rows: Arrays) -> Any:
+            return kernel((params, ()), rows["x"][None])[0]
+
+        if len(rows) > 1:
             return None
-        try:
-            kernel = _lowered(function, params, rows, min(_MOST_STEPS, len(rows["x"]) // _ROWS_PER_STEP))
-            if kernel is None or not (plan.on_cpu() or passes_probe.here()):
-                return None
-        except Exception as error:
-            _log.warning("the fused GPU kernel failed, so XLA is used: %r", error)
+        x = jax.ShapeDtypeStruct((1, *rows["x"].shape), rows["x"].dtype)
+        if (kernel := _checked(lambda params, rows: function(params[0], rows), (params, ()), x)) is None:
             return None
-        return functools.partial(lax.platform_dependent, cuda=kernel, default=functools.partial(tiled, function, width))
+        cuda, default = functools.partial(of_one_group, kernel), functools.partial(tiled, function, width)
+        return functools.partial(lax.platform_dependent, cuda=cuda, default=default)
+
+    def for_groups(self, function: RowFunction, params: tuple[Any, Any], rows: Arrays) -> RowFunction | None:
+        if len(rows) > 1 or (kernel := _checked(function, params, rows["x"])) is None:
+            return None
+        return functools.partial(
+            lax.platform_dependent, cuda=lambda params, rows: kernel(params, rows["x"]), default=grouped(function)
+        )
 
 
-def _lowered(function: RowFunction, params: Any, rows: Arrays, most_steps: int) -> Any:
-    """`function` as one kernel, which is known to lower. None if it does not fit a thread."""
-    dtype = jnp.result_type(*jax.tree.leaves(params))
-    row = jax.ShapeDtypeStruct((1, rows["x"].shape[1]), dtype)
+def _checked(function: RowFunction, params: tuple[Any, Any], x: Any) -> Any:
+    """The kernel for groups of rows x, (G, T, d), if it is worth compiling and works on this device."""
+    # The kernel is tuned and tested on Hopper cards only.
+    hopper = plan.forced.value or getattr(current_device(), "compute_capability", None) == "9.0"
+    if not hopper or (count := x.shape[0] * x.shape[1]) < _FEWEST_ROWS:
+        return None
     try:
-        program = scalars.unroll(lambda params, x: function(params, {"x": x}), params, row, most_steps)
+        kernel = _lowered(function, params, x, min(_MOST_STEPS, count // _ROWS_PER_STEP))
+        return kernel if kernel is not None and (plan.on_cpu() or passes_probe.here()) else None
+    except Exception as error:
+        _log.warning("the fused GPU kernel failed, so XLA is used: %r", error)
+        return None
+
+
+def _lowered(function: RowFunction, params: tuple[Any, Any], x: Any, most_steps: int) -> Any:
+    """`function` as one kernel, which is known to lower. None if it does not fit a thread."""
+    (n_groups, size, d), dtype = x.shape, jnp.result_type(*jax.tree.leaves(params))
+    shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), (params, x))
+    of_group = shapes[0][0], jax.tree.map(lambda leaf: leaf.update(shape=leaf.shape[1:]), shapes[0][1])
+    try:
+        row = jax.ShapeDtypeStruct((1, d), dtype)
+        program = scalars.unroll(lambda params, x: function(params, {"x": x}), of_group, row, most_steps)
     except scalars.CannotUnrollError:
         return None
     # Slow to import, and needed on few machines.
@@ -56,22 +77,28 @@ def _lowered(function: RowFunction, params: Any, rows: Arrays, most_steps: int) 
 
     words = dtype.itemsize // 4
     alive, staged = program.most_alive() * words, mosaic_kernel.staged_width(program) * words
-    if alive > _MOST_ALIVE or staged > _MOST_STAGED:
-        return None
     # A thread's rows share each load of a parameter, until they crowd the registers or the instruction cache.
     each = 4 if max(alive, staged) <= 12 else 2 if max(alive, staged) <= 48 and len(program.steps) < 4000 else 1
-    kernel = jax.jit(lambda params, rows: mosaic_kernel.run(program, params, rows["x"].astype(dtype), each))
-    shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), (params, rows))
+    if alive > _MOST_ALIVE or staged > _MOST_STAGED or (n_groups > 1 and size % (mosaic_kernel.THREADS * each)):
+        return None
+
+    @jax.jit
+    def kernel(params: tuple[Any, Any], x: jax.Array) -> jax.Array:
+        shared = [jnp.broadcast_to(leaf.ravel(), (n_groups, leaf.size)) for leaf in jax.tree.leaves(params[0])]
+        flat = jnp.concatenate([*shared, *(leaf.reshape(n_groups, -1) for leaf in jax.tree.leaves(params[1]))], 1)
+        results = mosaic_kernel.run(program, flat, x.reshape(-1, d).astype(dtype), each)
+        return results.reshape(n_groups, size, *results.shape[1:])
+
     kernel.trace(*shapes).lower(lowering_platforms=("cuda",))
     return kernel
 
 
 def _probe(device: Device) -> bool:
     """Whether a tiny kernel runs on this device, and gives NumPy's answer."""
-    scales, x = np.array([0.5, -1, 2], np.float32), np.linspace(-1, 1, 3000, dtype=np.float32).reshape(-1, 3)
+    scales, x = np.array([0.5, -1, 2], np.float32), np.linspace(-1, 1, 3000, dtype=np.float32).reshape(1, -1, 3)
     try:
-        kernel = _lowered(lambda scales, rows: jnp.exp(rows["x"] * scales), scales, {"x": x}, _MOST_STEPS)
-        np.testing.assert_allclose(kernel(scales, {"x": x}), np.exp(x * scales), rtol=1e-5)
+        kernel = _lowered(lambda params, rows: jnp.exp(rows["x"] * params[0]), (scales, ()), x, _MOST_STEPS)
+        np.testing.assert_allclose(kernel((scales, ()), x), np.exp(x * scales), rtol=1e-5)
     except Exception as error:
         _log.warning("the fused GPU kernel failed its probe on %s, so XLA is used: %r", device, error)
         return False

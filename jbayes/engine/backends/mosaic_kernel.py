@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.experimental.mosaic import gpu as mosaic
 from jax.extend.mlir import ir
@@ -28,6 +27,7 @@ _LOAD_BYTES = 16
 _ANY_TYPE: dict[str, Any] = {
     "and": arith.andi,
     "or": arith.ori,
+    "xor": arith.xori,
     "select_n": lambda which, no, yes: arith.select(which, yes, no),
 }
 _INTEGER: dict[str, Any] = {
@@ -36,6 +36,8 @@ _INTEGER: dict[str, Any] = {
     "mul": arith.muli,
     "max": arith.maxsi,
     "min": arith.minsi,
+    "shift_left": arith.shli,
+    "shift_right_logical": arith.shrui,
 }
 _FLOAT: dict[str, Any] = {
     "div": arith.divf,
@@ -57,21 +59,33 @@ _COMPARISONS = {
     "gt": ("OGT", "sgt"),
     "ge": ("OGE", "sge"),
 }
-_CONVERSIONS = {"bi": arith.extui, "bf": arith.uitofp, "if": arith.sitofp}
+# By NumPy's kinds of the operand and the result.
+_CONVERSIONS = {
+    "bi": arith.extui,
+    "bf": arith.uitofp,
+    "if": arith.sitofp,
+    "uf": arith.uitofp,
+    "fi": arith.fptosi,
+    "fu": arith.fptoui,
+}
 
 
-def run(program: Unrolled, params: Any, x: jax.Array, each: int) -> jax.Array:
-    """The results for at least `THREADS * each` rows, of which a thread takes `each`."""
+def run(program: Unrolled, params: jax.Array, x: jax.Array, each: int) -> jax.Array:
+    """The results for at least `THREADS * each` rows, of which a thread takes `each`.
+
+    `params` is (G, P), for G equal groups of consecutive rows. If there are several, each is of whole blocks.
+    """
     (count, d), block, result = x.shape, THREADS * each, program.result
     # In the order of their use, so that one load fetches several.
     used = [step.detail for step in program.steps.values() if step.name == "parameter"]
-    packed = jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(params)])
-    packed = packed[np.resize(used, -(-len(used) // THREADS) * THREADS)]
+    packed = params[:, np.resize(used, -(-len(used) // THREADS) * THREADS)]
+    size = packed.shape[1]
 
     def body(context: Any, parameters: Any, rows: Any, results: Any, shared: Sequence[Any]) -> None:
         # The last block overlaps the one before, so every block is full.
         first = arith.minui(_index(mosaic.utils.block_idx(), block), _index(count - block))
-        _Window(parameters, shared[0], _index(0), len(packed), 1, 0, 1).fetch()
+        start = arith.muli(arith.divui(first, _index(count // len(params))), _index(size))
+        _Window(parameters, shared[0], start if len(params) > 1 else _index(0), size, 1, 0, 1).fetch()
 
         def window(column: int) -> _Window:
             return _Window(rows, shared[1], first, block, d, column, min(program.run, d - column))
@@ -81,12 +95,12 @@ def run(program: Unrolled, params: Any, x: jax.Array, each: int) -> jax.Array:
         target = _Window(results, shared[1] if result.ndim else None, first, block, result.size, 0, result.size)
         target.write([values[number] for number in result.flat])
 
-    given = jax.ShapeDtypeStruct(packed.shape, x.dtype), jax.ShapeDtypeStruct((x.size,), x.dtype)
+    given = jax.ShapeDtypeStruct((packed.size,), x.dtype), jax.ShapeDtypeStruct((x.size,), x.dtype)
     out = jax.ShapeDtypeStruct((count * result.size,), program.steps[result.flat[0]].dtype)
-    scratch = given[0], jax.ShapeDtypeStruct((block * staged_width(program),), x.dtype)
+    scratch = jax.ShapeDtypeStruct((size,), x.dtype), jax.ShapeDtypeStruct((block * staged_width(program),), x.dtype)
     with make_ir_context(), ir.Location.unknown():
         kernel = mosaic.as_gpu_kernel(body, (-(-count // block), 1, 1), (THREADS, 1, 1), given, out, scratch)
-    return kernel(packed, x.ravel()).reshape(count, *result.shape)
+    return kernel(packed.ravel(), x.ravel()).reshape(count, *result.shape)
 
 
 def staged_width(program: Unrolled) -> int:
@@ -159,7 +173,13 @@ def _emit(program: Unrolled, parameters: Iterator[Any], window: Callable[[int], 
     fetched = None
     for number, step in program.steps.items():
         if step.name == "constant":
-            values[number] = [mosaic.c(step.detail + 0, _type(step.dtype))]
+            # MLIR's integers have no sign, and are given as signed ones.
+            value = (
+                int(np.array(step.detail, step.dtype).view(f"i{step.dtype.itemsize}"))
+                if step.dtype.kind == "u"
+                else step.detail + 0
+            )
+            values[number] = [mosaic.c(value, _type(step.dtype))]
         elif step.name == "parameter":
             values[number] = [next(parameters)]
         elif step.name == "cell":
@@ -177,6 +197,8 @@ def _emit(program: Unrolled, parameters: Iterator[Any], window: Callable[[int], 
 
 def _operation(step: Step, given: np.dtype) -> Callable[..., Any]:
     name, floats = step.name, given.kind == "f"
+    if given.kind == "u" and name in ("lt", "le", "gt", "ge", "max", "min"):
+        raise NotImplementedError(f"{name} of unsigned integers")
     if name in _COMPARISONS:
         if floats:
             return functools.partial(arith.cmpf, arith.CmpFPredicate[_COMPARISONS[name][0]])

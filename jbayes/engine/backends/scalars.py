@@ -1,14 +1,18 @@
 """Unrolls a row-wise JAX function into the scalar operations of one row, for `mosaic_kernel` to run in registers."""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from jbayes.engine.backends.threefry import threefry
+
 ELEMENTWISE = frozenset(
-    "add sub mul div neg abs max min exp log log1p sqrt eq ne lt le gt ge and or not select_n is_finite".split()  # noqa: SIM905
+    """add sub mul div neg abs max min exp log log1p sqrt eq ne lt le gt ge and or xor not shift_left
+    shift_right_logical select_n is_finite""".split()  # noqa: SIM905
 )
 _REDUCTIONS = {"reduce_sum": "add", "reduce_max": "max", "reduce_min": "min", "reduce_and": "and", "reduce_or": "or"}
 _RUN = 32
@@ -118,6 +122,11 @@ class _Unroller:
             return self.run(options.get("jaxpr") or options["call_jaxpr"], operands)
         if name in _UNCHANGED:
             return operands
+        if name == "threefry2x32":
+            words = [jax.ShapeDtypeStruct(each.shape, np.uint32) for each in operands]
+            return self.run(jax.make_jaxpr(lambda words: threefry(words, operator.rshift))(words), operands)
+        if name == "unstack":
+            return [operands[0].take(at, options["axis"]) for at in range(len(equation.outvars))]
         if equation.primitive.multiple_results:
             raise CannotUnrollError(name)
         out = equation.outvars[0].aval

@@ -32,12 +32,19 @@ class Xla(Backend):
     def for_trace(self, function: RowFunction, params: Any, rows: Arrays, width: int) -> RowFunction:
         return functools.partial(tiled, function, width)
 
+    def for_groups(self, function: RowFunction, params: tuple[Any, Any], rows: Arrays) -> RowFunction:
+        return grouped(function)
+
     def for_host(self, *arguments: Any) -> Program:
         return _Program(*arguments)
 
 
 def tiled(function: RowFunction, width: int, params: Any, rows: Arrays) -> Any:
     return map_tiles(functools.partial(function, params), rows, width)
+
+
+def grouped(function: RowFunction) -> RowFunction:
+    return jax.vmap(function, ((None, 0), 0))
 
 
 class _Program:

@@ -19,12 +19,14 @@ from jbayes.evaluation.counts import Counts
 from jbayes.evaluation.problem import loss_of, priors_of
 from jbayes.evaluation.report import Estimate, action_rates, confusion, counted_mean, wrong_cells
 from jbayes.evaluation.simulation import tallies
-from jbayes.evaluation.simulation.sources import Sources, class_sources
+from jbayes.evaluation.simulation.sources import NormalSources, Sources, Stream, class_sources
 from jbayes.pytree import Pytree, Static
 from jbayes.support.labels import Label
 
 # A loss that is traced, or has ties, may need a logarithm for each cell. Past so many classes, only such tiles take it.
 _MOST_ALWAYS_IN_LOGS = 32
+# On a CPU each class then has a program, which holds a copy of the model.
+_MOST_FUSED_CLASSES = 32
 
 # Gives each row's cell, from its posterior, its true class and the experiment's settings. Without one, the
 # cell is the decision.
@@ -112,14 +114,34 @@ class Counting(Pytree):
         cells = decision if self.sorter is None else self.sorter(posterior, labels, self.settings)
         return jnp.where(valid, cells, self.n_cells)
 
+    def drawn_cells(self, sources: Sources, seed: Any, source: Any, label: Array, rows: Array) -> Int[Array, " T"]:
+        """`cells` of the normal rows with these numbers, from the `source` that is class `label`."""
+        x = sources.draw(Stream(None, seed), source, rows)
+        return self.cells(lax.optimization_barrier(x), jnp.full(rows.shape, label))
+
     def add(self, sums: tuple[Any, Array], x: Array, source: Array, live: Array) -> tuple[Any, Array]:
-        cells = self.cells(x, jnp.broadcast_to(source[..., None], live.shape).ravel()).reshape(live.shape)
+        cells = self.cells(x, jnp.broadcast_to(source[..., None], live.shape).ravel())
+        return self.add_cells(sums, cells.reshape(live.shape), source, live)
+
+    def add_cells(self, sums: tuple[Any, Array], cells: Array, source: Array, live: Array) -> tuple[Any, Array]:
+        dtype = self.sources.shares.dtype
         if self.listed:
             invalid = live & (cells == self.n_cells)
-            return sums[0].add(cells, source, jnp.ones_like(cells, x.dtype), live & ~invalid), sums[1] + invalid.sum()
+            return sums[0].add(cells, source, jnp.ones_like(cells, dtype), live & ~invalid), sums[1] + invalid.sum()
         every = lax.broadcasted_iota(np.int32, (self.n_cells + 1, *live.shape), 0)
         counts = (jnp.where(live, cells, INVALID) == every).sum(-1, dtype=np.int32)
-        return sums[0].at[:, source].add(counts[:-1].astype(x.dtype)), sums[1] + counts[-1].sum(dtype=np.int32)
+        return sums[0].at[:, source].add(counts[:-1].astype(dtype)), sums[1] + counts[-1].sum(dtype=np.int32)
+
+
+def is_fusable(experiment: Any) -> bool:
+    """Whether it counts the rows of a few normal classes, which one kernel can both draw and decide."""
+    sources = experiment.sources
+    return (
+        isinstance(experiment, Counting)
+        and not experiment.listed
+        and isinstance(sources, NormalSources)
+        and 1 < len(sources.shares) <= _MOST_FUSED_CLASSES
+    )
 
 
 def counted_rates(cells: Counts) -> dict[str, Any]:

@@ -14,6 +14,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jbayes.densities import random_numbers
 from jbayes.engine import plan
+from jbayes.engine.backends.choice import first_compiled
+from jbayes.evaluation.simulation.counting import is_fusable
 from jbayes.evaluation.simulation.sources import DensitySources, Sources, Stream
 
 # No rows stream in from memory, so tiles can be larger than for scoring.
@@ -110,27 +112,43 @@ def unit_sums(experiment: Experiment, key: Array, index: Array, count: Array, mo
     return lax.fori_loop(0, unit.tile_ends[-1], add_tile, start)[0]
 
 
-def _at_once(experiment: Experiment, key: Array, indices: Array, counts: Array, most: int, room: int) -> Sums:
+def _at_once(
+    experiment: Experiment, key: Array, indices: Array, counts: Array, most: int, room: int, fused: bool = False
+) -> Sums:
     """The stacked sums of several units, side by side. Each takes its tiles in as few steps as `room` bytes allow."""
     sources, (tile, n_tiles) = experiment.sources, _tiles(experiment, most)
     units = jax.vmap(lambda index, count: _Unit.of(sources, key, index, count, most, tile))(indices, counts)
     steps = min(-(-unit_bytes(experiment, most) // room), n_tiles)
 
     def add_tiles(sums: Sums, numbers: Array) -> tuple[Sums, None]:
-        def of_unit(unit: _Unit) -> tuple[Array, Array, Array]:
-            source, _, live = jax.vmap(lambda number: unit.locate(number, tile))(numbers)
-            x = jax.vmap(lambda number: unit.draw(sources, number, tile), out_axes=1)(numbers)
-            return x, source, live
-
+        source, rows, live = jax.vmap(lambda unit: jax.vmap(lambda number: unit.locate(number, tile))(numbers))(units)
+        if fused:
+            return _add_fused(experiment, sums, units.stream.seed, source, rows, live), None
         # With the features first, all units' rows make one matrix.
-        x, source, live = jax.vmap(of_unit, out_axes=(1, 0, 0))(units)
+        x = jax.vmap(lambda unit: jax.vmap(lambda number: unit.draw(sources, number, tile), 0, 1)(numbers), 0, 1)(units)
         x = x.reshape(*x.shape[:2], -1)
-        return jax.vmap(lambda sums, x, *rest: experiment.add(sums, x.T, *rest), (0, 1, 0, 0))(
-            sums, x, source, live
-        ), None
+        add = jax.vmap(lambda sums, x, *rest: experiment.add(sums, x.T, *rest), (0, 1, 0, 0))
+        return add(sums, x, source, live), None
 
     numbers = np.arange(steps * -(-n_tiles // steps), dtype=np.int32).reshape(steps, -1)
     return lax.scan(jax.checkpoint(add_tiles, prevent_cse=False), _no_sums(experiment, counts.shape), numbers)[0]
+
+
+def _add_fused(counting: Any, sums: Sums, seeds: Array, source: Array, rows: Array, live: Array) -> Sums:
+    """Counts the tiles of several units, (U, G, T), by a kernel that keeps the drawn rows in its registers."""
+    sources, labels = counting.sources, source.reshape(-1, 1)
+    laws = jax.tree.map(lambda table: table[labels * (len(table) > 1)], sources)
+    # The kernel takes numbers of one type, and float64 holds these integers exactly.
+    own = laws, jnp.repeat(seeds, source.shape[1], 0).astype(np.float64), labels.astype(np.float64)
+    given = (counting, own), {"x": rows.reshape(len(labels), -1, 1).astype(np.float64)}
+    cells = first_compiled(lambda backend: backend.for_groups(_tile_cells, *given))(*given)
+    return jax.vmap(counting.add_cells)(sums, cells.reshape(live.shape), source, live)
+
+
+def _tile_cells(params: Any, tile: dict[str, Array]) -> Int[Array, " T"]:
+    counting, (law, seed, label) = params
+    rows = tile["x"][:, 0].astype(np.uint32)
+    return counting.drawn_cells(law, seed.astype(np.uint32), 0, label[0].astype(np.int32), rows)
 
 
 def _no_sums(experiment: Experiment, shape: tuple[int, ...]) -> Sums:
@@ -143,7 +161,7 @@ def batch_sums(experiment: Experiment, key: Array, first: Array, counts: Array, 
 
     def step(row: Array, stacked: Sums) -> Sums:
         if plan.for_gpu():
-            sums = _at_once(experiment, key, indices[row], counts[row], most, room)
+            sums = _at_once(experiment, key, indices[row], counts[row], most, room, is_fusable(experiment))
         else:
             sums = unit_sums(experiment, key, indices[row, 0], counts[row, 0], most, fixed=False)
         return jax.tree.map(lambda old, new: old.at[row].set(new), stacked, sums)

@@ -5,7 +5,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array
 
 from jbayes.densities import random_numbers
@@ -13,33 +12,19 @@ from jbayes.engine import compilation
 from jbayes.engine.numbered import host_program
 from jbayes.engine.primitives import search_sorted
 from jbayes.evaluation.simulation.counting import Counting
-from jbayes.evaluation.simulation.drawing import Experiment
-from jbayes.evaluation.simulation.sources import NormalSources, Stream
+from jbayes.evaluation.simulation.sources import Stream
 
-# Each class has a program, which holds a copy of the model.
-_MOST_CLASSES = 32
 # `bincount` waits for each sum before it adds to it, and most rows fall in one cell.
 _MOST_COMPARED_CELLS = 12
 # Seeds are made so many at a time, so that few shapes are compiled.
 _SEEDS = 64
 
 
-def serves(experiment: Experiment) -> bool:
-    """Whether it counts the rows of a few normal classes."""
-    sources = experiment.sources
-    return (
-        isinstance(experiment, Counting)
-        and not experiment.listed
-        and isinstance(sources, NormalSources)
-        and 1 < len(sources.shares) <= _MOST_CLASSES
-    )
-
-
 def _cells(params: tuple[Counting, Array], tile: dict[str, Array]) -> dict[str, Array]:
     (experiment, source), rows = params, tile["number"]
     # The seed comes with the rows, so that one program serves every unit.
-    x = experiment.sources.draw(Stream(None, (tile["first"], tile["second"])), source, rows)
-    return {"cells": experiment.cells(lax.optimization_barrier(x), jnp.full(rows.shape, source))}
+    seed = tile["first"], tile["second"]
+    return {"cells": experiment.drawn_cells(experiment.sources, seed, source, source, rows)}
 
 
 def _places(edges: Array, tile: dict[str, Array]) -> dict[str, Array]:

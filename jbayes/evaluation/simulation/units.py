@@ -19,6 +19,7 @@ from jbayes.engine.devices import devices, replicated
 from jbayes.engine.plan import turn
 from jbayes.engine.workers import core_count, in_float64
 from jbayes.evaluation.simulation import host_counting, tallies
+from jbayes.evaluation.simulation.counting import is_fusable
 from jbayes.evaluation.simulation.drawing import Experiment, Sums, batch_sums, unit_bytes, unit_sums
 from jbayes.pytree import is_traced
 
@@ -30,6 +31,7 @@ MOST_ROWS = 10**13
 _STOP_BITS = 4
 # A call does up to so many steps. In each a CPU does one unit, and a GPU as many as fit in a share of its memory.
 _STEPS, _MOST_STEP_UNITS, _GPU_MEMORY_SHARE = 8, 64, 1 / 32
+_FUSED_UNIT_BYTES = 16 << 20
 # A cluster spends milliseconds on each task.
 _CLUSTER_STEPS = 64
 # With many classes a unit's sums are large, so calls and tasks take fewer steps, and stack about this much.
@@ -77,28 +79,30 @@ class _Job:
 
     def __init__(self, experiment: Experiment, key: Array, n: int) -> None:
         self._inputs, self._n, self._most = replicated((experiment, key)), n, unit_rows(experiment)
-        self._on_host = host_counting.serves(experiment)
+        self._fusable = is_fusable(experiment)
         sums = jax.tree.leaves(in_float64(lambda: jax.eval_shape(lambda: experiment.no_sums())))
         self._sums_bytes = sum(each.size * each.dtype.itemsize for each in sums)
         self._unit_bytes = unit_bytes(experiment, self._most) + self._sums_bytes
 
     def step_units(self) -> int:
-        return int(np.clip(_room() // self._unit_bytes, 1, _MOST_STEP_UNITS)) if plan.for_gpu() else 1
+        # A fused kernel is so quick that sharing out each unit's rows would take longer, unless many do it together.
+        each = min(self._unit_bytes, _FUSED_UNIT_BYTES) if self._fusable else self._unit_bytes
+        return int(np.clip(_room() // each, 1, _MOST_STEP_UNITS)) if plan.for_gpu() else 1
 
     def steps(self, most: int) -> int:
         return min(max(_MOST_STACKED_BYTES // (self._sums_bytes * self.step_units()), 1), most)
 
     def __call__(self, units: range) -> tuple[range, Sums]:
-        if self._on_host and not plan.for_gpu():
+        if self._fusable and not plan.for_gpu():
             counts = np.minimum(self._n - np.array(units) * self._most, self._most)
             return units, host_counting.unit_counts(*self._inputs.here(), units, counts)
         kernel, steps = compilation.compiled(batch_sums, static_argnums=(4, 5)), self.steps(_STEPS)
-        size, parts = steps * self.step_units(), []
+        size, room, parts = steps * self.step_units(), _room() // self.step_units(), []
         for first in units[::size]:
             starts = (first + np.arange(size).reshape(steps, -1)) * self._most
             counts = np.clip(min(self._n, units.stop * self._most) - starts, 0, self._most).astype(np.int32)
             with turn():
-                parts.append(jax.device_get(kernel(*self._inputs.here(), np.int32(first), counts, self._most, _room())))
+                parts.append(jax.device_get(kernel(*self._inputs.here(), np.int32(first), counts, self._most, room)))
         return units, tallies.condensed(jax.tree.map(lambda *each: np.concatenate(each)[: len(units)], *parts))
 
 

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jbayes.engine.backends.fused.ir import BOOL, Value
+from jbayes.engine.backends.threefry import threefry
 
 # ln 2 in two parts. The first has so few bits that its product with an exponent is exact.
 _LN2_HIGH, _LN2_LOW = 0.693359375, -2.1219444005469058e-4
 # erfc(x) is 0 in float64 from here on.
 _ERFC_END, ERFC_PIVOT = 27.5, 3.0
-_THREEFRY_PARITY, _THREEFRY_ROTATIONS = 0x1BD11BDA, ((13, 15, 26, 6), (17, 29, 16, 24))
 UINT64 = np.dtype(np.uint64)
 
 
@@ -145,15 +145,9 @@ def _select(which: Value, *cases: Value) -> Value:
     return chosen
 
 
-def _threefry(first_key: Value, second_key: Value, low: Value, high: Value) -> Value:
-    """Salmon and others' Threefry-2x32 of 20 rounds, with its two words as the halves of a uint64."""
-    keys = first_key, second_key, first_key ^ second_key ^ _THREEFRY_PARITY
-    low, high = low + keys[0], high + keys[1]
-    for turn in range(1, 6):
-        for by in _THREEFRY_ROTATIONS[1 - turn % 2]:
-            low = low + high
-            high = (high << by | high.code.binary("lshr", high, 32 - by)) ^ low
-        low, high = low + keys[turn % 3], high + (keys[(turn + 1) % 3] + turn)
+def _threefry(*words: Value) -> Value:
+    """Its two words are the halves of a uint64."""
+    low, high = threefry(words, lambda x, by: x.code.binary("lshr", x, by))
     return convert(low, UINT64) | convert(high, UINT64) << 32
 
 
