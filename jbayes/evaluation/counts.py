@@ -1,6 +1,7 @@
 """Rows counted by action and class. Only the cells that have rows are kept, since with many classes few do."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -46,7 +47,7 @@ class Counts:
     def by_class(self, values: np.ndarray) -> np.ndarray:
         return np.bincount(self.classes, values, self.shape[1])
 
-    @property
+    @cached_property
     def totals(self) -> np.ndarray:
         """The rows of each class."""
         return self.by_class(self.weights)

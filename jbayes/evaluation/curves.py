@@ -17,7 +17,7 @@ from jbayes.decision.outputs import Posterior
 from jbayes.decision.rule import first_least
 from jbayes.decision.scoring import Scorer
 from jbayes.engine.primitives import search_sorted
-from jbayes.evaluation.exact import enumerated, ratio_curves
+from jbayes.evaluation.exact import enumerated, roc_curves
 from jbayes.evaluation.exact.analysis import method_for
 from jbayes.evaluation.exact.methods import Solver
 from jbayes.evaluation.problem import NormalProblem, check_models
@@ -37,10 +37,21 @@ _DEFAULT_COSTS = 51
 
 @brief
 class Roc(NamedTuple):
-    """The rules that name class 1 where log p(x|0) - log p(x|1) < `log_cut`, and class 0 elsewhere.
+    """Points of a ROC curve: rules that name class 1 where `log p(x|0) - log p(x|1) < log_cut`, and class 0 elsewhere.
 
-    `false_alarm` is P(naming 1 | class 0), `detection` is P(naming 1 | class 1), and `miss` is 1 - `detection`
-    with its own digits. Simulated or measured, these three are `Estimate`s.
+    Simulated or measured, the three rates are `Estimate`s.
+
+    Attributes:
+        log_cut: each rule's threshold.
+        false_alarm: the probability of naming class 1 in class 0.
+        detection: the probability of naming class 1 in class 1.
+        miss: 1 - `detection`, which keeps its digits when it is tiny.
+
+    Examples:
+        >>> import jbayes as jb
+        >>> model = jb.Classifier(jb.Gaussian([[4.0], [7.0]], [[1.0]]))
+        >>> jb.roc(model, [0.0])
+        Roc(log_cut=[0], false_alarm=[0.06681], detection=[0.9332], miss=[0.06681])
     """
 
     log_cut: AnyArray
@@ -51,7 +62,19 @@ class Roc(NamedTuple):
 
 @brief
 class ErrorReject(NamedTuple):
-    """The error and the share of rows rejected at each reject cost, under 0-1 loss. Simulated, they are `Estimate`s."""
+    """Points of an error-reject curve, under 0-1 loss. Simulated, the two rates are `Estimate`s.
+
+    Attributes:
+        reject_cost: each rule's cost of a rejection.
+        error: the share of all rows that are given a wrong class.
+        reject_rate: the share that are rejected.
+
+    Examples:
+        >>> import jbayes as jb
+        >>> model = jb.Classifier(jb.Gaussian([[4.0], [7.0]], [[1.0]]))
+        >>> jb.error_reject(model, [0.2])
+        ErrorReject(reject_cost=[0.2], error=[0.02488], reject_rate=[0.1248])
+    """
 
     reject_cost: AnyArray
     error: Any
@@ -69,11 +92,38 @@ def roc(
     y: Any = None,
     weights: Any = None,
 ) -> Roc:
-    """The ROC curve of a two-class model's likelihood ratio, whatever its priors and loss.
+    """The ROC curve of a two-class model's likelihood ratio: exact, simulated, or measured on labelled rows.
 
-    By default the cuts ascend, and span both classes. The curve is exact where `analyze` is; with a `key` it is
-    counted on `n` samples, for any classes. With `data`, `y` and any `weights`, as for `evaluate`, it is measured on
-    those rows, by default with a cut at up to 1,000 rows of each class.
+        false_alarm(t) = P(log p(x|0) - log p(x|1) < t | class 0)
+        detection(t)   = the same in class 1
+
+    The model's priors, loss, calibration and outlier level play no part. The curve is exact for a Gaussian model on
+    Gaussian classes or their mixtures, and for any model on discrete classes.
+
+    Args:
+        model: a classifier of two classes, of which the second is the signal.
+        log_cuts: the thresholds t. By default they ascend and span both classes; measured, they lie at up to 1,000
+            rows of each class.
+        truth: as for `analyze`.
+        key: a JAX random key, to count the curve on samples. That serves any classes that can be sampled.
+        n: the number of those samples.
+        data: rows to measure the curve on, as for `evaluate`.
+        y: their labels, as for `evaluate`.
+        weights: their frequencies, as for `evaluate`.
+
+    Returns:
+        A `Roc`, with a value for each cut.
+
+    Raises:
+        NoExactFormError: when there is neither `key` nor `data`, and the curve has no exact form.
+        ValueError: when the classes are not two, or one of them has no valid row in `data`.
+
+    Examples:
+        >>> import jbayes as jb
+        >>> model = jb.Classifier(jb.Gaussian([[4.0], [7.0]], [[1.0]]))
+        >>> curve = jb.roc(model, [-2.0, 0.0, 2.0])
+        >>> print(curve.false_alarm.round(3), curve.detection.round(3))
+        [0.015 0.067 0.202] [0.798 0.933 0.985]
     """
     _check_two_classes("roc", model, truth)
     if log_cuts is not None:
@@ -83,33 +133,50 @@ def roc(
             raise ValueError("a measured curve needs both data and y, and neither key nor truth")
         return measured_roc(model, read_batch(data, model.schema, y, weights), log_cuts)
     if key is None:
-        return Roc(*ratio_curves.roc(model, truth, log_cuts))
+        return Roc(*roc_curves.roc(model, truth, log_cuts))
     count = units.check_run(key, n)
     if log_cuts is None:
         pilot = _counted_roc(model, truth, jax.random.fold_in(key, np.uint32(2**31)), _PILOT_ROWS, _COARSE_CUTS)
         shares = pilot.false_alarm.value, pilot.detection.value
-        log_cuts = np.sort(np.concatenate([np.interp(ratio_curves.SHARES, each, _COARSE_CUTS) for each in shares]))
+        log_cuts = np.sort(np.concatenate([np.interp(roc_curves.SHARES, each, _COARSE_CUTS) for each in shares]))
     return _counted_roc(model, truth, key, count, log_cuts)
 
 
 def neyman_pearson(
     model: Classifier, false_alarm: Any, *, truth: Classifier | None = None, key: Array | None = None, n: float = 1e6
 ) -> Roc:
-    """The point of the ROC curve that detects class 1 most often, with at most this `false_alarm` rate in class 0.
+    """The point of the ROC curve that detects class 1 most often, at no more than a given false-alarm rate.
 
-    The rule is never randomised, so with discrete classes its rate may fall short of the limit. With a `key` the cut
-    is found on `n` samples, and the whole 95% interval of its rate keeps to the limit.
+    Its cut is the greatest t with `P(log p(x|0) - log p(x|1) < t | class 0) <= false_alarm`. The rule is never
+    randomised, so with discrete classes its rate may fall short of the limit. To set a threshold from labelled rows,
+    use `operating_point`.
 
-    >>> import jbayes as jb
-    >>> point = jb.neyman_pearson(jb.Classifier(jb.Gaussian([[4.0], [7.0]], [[1.0]])), false_alarm=0.01)
-    >>> print(f"{point.log_cut:.3f} {point.detection:.4f}")
-    -2.479 0.7497
+    Args:
+        model: as for `roc`.
+        false_alarm: the limit, between 0 and 1.
+        truth: as for `analyze`.
+        key: a JAX random key, to find the cut on samples. The whole 95% interval of its rate then keeps to the limit.
+        n: the number of those samples.
+
+    Returns:
+        A `Roc` of one point.
+
+    Raises:
+        NoExactFormError: as for `roc`.
+        ValueError: when the classes are not two, or `n` samples are too few to show so low a rate.
+
+    Examples:
+        >>> import jbayes as jb
+        >>> model = jb.Classifier(jb.Gaussian([[4.0], [7.0]], [[1.0]]))
+        >>> point = jb.neyman_pearson(model, false_alarm=0.01)
+        >>> print(f"{point.log_cut:.3f} {point.detection:.4f}")
+        -2.479 0.7497
     """
     _check_two_classes("neyman_pearson", model, truth)
     if not (np.ndim(false_alarm) == 0 if is_traced(false_alarm) else _is_share(false_alarm)):
         raise ValueError(f"false_alarm is {false_alarm!r}, but must be one number between 0 and 1")
     if key is None:
-        return Roc(*ratio_curves.neyman_pearson(model, truth, lift(false_alarm)[1]))
+        return Roc(*roc_curves.neyman_pearson(model, truth, lift(false_alarm)[1]))
     count, cuts = units.check_run(key, n), _COARSE_CUTS
     # Each pass draws the same samples, and looks more closely.
     for _ in range(3):
@@ -127,10 +194,31 @@ def neyman_pearson(
 def error_reject(
     model: Classifier, costs: Any = None, *, truth: Classifier | None = None, key: Array | None = None, n: float = 1e6
 ) -> ErrorReject:
-    """Chow's trade of errors for rejections: reject where the chance of error is above the cost.
+    """Chow's trade of errors for rejections: reject where `1 - max_j P(j|x)` is above the cost.
 
-    The model's own loss plays no part. By default the costs run from 0, where all is rejected, to 1 - 1/C, where
-    nothing is. The curve is exact where `analyze` is; with a `key` it is counted on `n` samples.
+    The model's own loss, reject cost and outlier level play no part. The curve is exact where `analyze` is for 0-1
+    loss with a reject cost.
+
+    Args:
+        model: a classifier.
+        costs: the reject costs. By default 51 of them run from 0, where all is rejected, to 1 - 1/C, where nothing is.
+        truth: as for `analyze`.
+        key: a JAX random key, to count the curve on samples. That serves any classes that can be sampled.
+        n: the number of those samples.
+
+    Returns:
+        An `ErrorReject`, with a value for each cost.
+
+    Raises:
+        NoExactFormError: when there is no `key`, and the curve has no exact form.
+        ValueError: when a cost is negative.
+
+    Examples:
+        >>> import jbayes as jb
+        >>> model = jb.Classifier(jb.Gaussian([[4.0], [7.0]], [[1.0]]))
+        >>> curve = jb.error_reject(model, [0.05, 0.2, 0.5])
+        >>> print(curve.error.round(3), curve.reject_rate.round(3))
+        [0.007 0.025 0.067] [0.296 0.125 0.   ]
     """
     check_models(model, truth)
     if costs is None:
@@ -221,9 +309,7 @@ def measured_roc(model: Classifier, batch: Batch, cuts: np.ndarray | None = None
         raise ValueError(f"class {model.classes[totals.argmin()]!r} has no valid rows, and a curve needs both")
     if cuts is None:
         # Each class gives half of the cuts, so that a rare one is drawn as finely.
-        picks = (
-            np.linspace(0, own.scores.size - 1, ratio_curves.MOST_CUTS // 2).round().astype(int) for own in classes
-        )
+        picks = (np.linspace(0, own.scores.size - 1, roc_curves.MOST_CUTS // 2).round().astype(int) for own in classes)
         cuts = np.unique(
             np.concatenate([*(own.scores[0, at] for own, at in zip(classes, picks, strict=True)), [np.inf]])
         )

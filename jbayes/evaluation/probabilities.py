@@ -9,7 +9,7 @@ import scipy
 from jbayes.data.columns import UNLABELLED
 from jbayes.engine.workers import spans
 from jbayes.evaluation.ranking import BLOCK_NUMBERS, GREATEST_SCORE, Ranked, area_under_curve
-from jbayes.evaluation.report import Estimate, bounded_interval, proportion
+from jbayes.evaluation.report import INFINITE, Estimate, bounded_interval, proportion
 from jbayes.support.reprs import brief
 
 BINS = 10
@@ -20,9 +20,23 @@ _MOST_RANKED, _FEWEST_RANKED = 1 << 17, 256
 
 @brief
 class Reliability(NamedTuple):
-    """Rows in ten bins of probability from `low` to `high`: their number, mean probability, and how often it came true.
+    """A reliability diagram: how often events of each predicted probability came true, in ten bins.
 
-    The probability is that of class 1, or past two classes that of the most probable one. Empty bins are NaN.
+    The probability is that of class 1, or past two classes that of the most probable class.
+
+    Attributes:
+        low: (10,), where each bin starts.
+        high: where it ends.
+        n: its rows, or their weight.
+        predicted: their mean probability; NaN in an empty bin.
+        observed: an `Estimate` of how often the event came true; NaN in an empty bin.
+
+    Examples:
+        >>> import jbayes as jb
+        >>> model = jb.Classifier(jb.Posteriors([0.5, 0.5]))
+        >>> bins = jb.evaluate(model, [[0.15, 0.85]] * 4, [1, 1, 1, 0]).reliability
+        >>> print(bins.low[8], bins.n[8], bins.predicted[8].round(2), bins.observed.value[8])
+        0.8 4.0 0.85 0.75
     """
 
     low: np.ndarray
@@ -110,8 +124,13 @@ def _each_against_the_rest(
 
 def posterior_figures(tally: PosteriorTally, priors: np.ndarray | None) -> dict[str, Any]:
     """The fields of `Evaluation` that judge the posteriors. `priors` reweight the classes, but not in the AUC."""
-    present = tally.sums[0] > 0 if priors is None else priors > 0
-    counts, *sums = tally.sums[:, present]
+    return score_figures(tally.sums, tally.bins, priors) | {"auc": area_under_curve(tally.negatives, tally.positives)}
+
+
+def score_figures(class_sums: np.ndarray, bins: np.ndarray, priors: np.ndarray | None) -> dict[str, Any]:
+    """Those that need no ranking, from the `sums` and `bins` of a `PosteriorTally`."""
+    present = class_sums[0] > 0 if priors is None else priors > 0
+    counts, *sums = class_sums[:, present]
     mix = counts / counts.sum() if priors is None else priors[present]
 
     def mean_and_error(total: np.ndarray, squares: np.ndarray) -> tuple[float, float]:
@@ -125,15 +144,14 @@ def posterior_figures(tally: PosteriorTally, priors: np.ndarray | None) -> dict[
     worth, most = 1 / (mix**2 / counts).sum(), 1 if len(present) == 2 else 2
     brier, brier_error = mean_and_error(*sums[2:])
     ends = bounded_interval(brier / most, worth * (brier_error / most) ** 2, worth)
-    weight, claimed, true = tally.bins[..., present] @ (scale := mix * counts.sum() / counts)
+    weight, claimed, true = bins[..., present] @ (scale := mix * counts.sum() / counts)
     with np.errstate(invalid="ignore", divide="ignore"):
-        observed = proportion(true / weight, weight**2 / (tally.bins[0][:, present] @ scale**2))
+        observed = proportion(true / weight, weight**2 / (bins[0][:, present] @ scale**2))
         low, high = np.array(BIN_ENDS)
         reliability = Reliability(low, high, weight, claimed / weight, observed)
     return {
         "log_loss": _skewed_mean(*mean_and_error(*sums[:2]), worth),
         "brier": Estimate(brier, brier_error, *(most * float(end) for end in ends)),
-        "auc": area_under_curve(tally.negatives, tally.positives),
         "reliability": reliability,
     }
 
@@ -141,7 +159,7 @@ def posterior_figures(tally: PosteriorTally, priors: np.ndarray | None) -> dict[
 def _skewed_mean(mean: float, stderr: float, count: float) -> Estimate:
     """The interval of a gamma law with these moments. Its upper end allows for one more row with a loss of log n."""
     if not np.isfinite(mean):
-        return Estimate(np.inf, np.nan, np.inf, np.inf)
+        return INFINITE
 
     def end(extra: float, tail: float) -> float:
         centre, variance = mean + extra, stderr**2 + extra**2

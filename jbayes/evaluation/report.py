@@ -1,7 +1,7 @@
 """The report that every way of judging a classifier gives, and estimates with their uncertainty."""
 
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -25,19 +25,40 @@ Figure = TypeVar("Figure")
 
 @dataclass(frozen=True)
 class Report(Generic[Figure]):
-    """How well a classifier decides.
+    """How well a classifier decides: what `Analysis`, `Simulation` and `Evaluation` share.
+
+    With A actions and C classes:
+
+        risk  = sum_aj loss[a, j] P(a|j) P(j)
+        error = sum of P(a|j) P(j) over the actions a that name a class other than j
+
+    Each figure is a number or an array if it is exact, and else an `Estimate`.
 
     Attributes:
         error: the probability of naming a wrong class. A rejection is not an error. None if no action is a class.
         risk: the mean loss.
         action_rates: (A,), P(action).
-        confusion: (A, C), P(action | class).
+        confusion: (A, C), `P(action | class)`. Each column sums to 1.
+
+    Examples:
+        >>> import jbayes as jb
+        >>> report = jb.analyze(jb.Classifier(jb.Gaussian([[4.0], [7.0]], [[1.0]])))
+        >>> isinstance(report, jb.Report), report.confusion.round(3).tolist()
+        (True, [[0.933, 0.067], [0.067, 0.933]])
     """
 
     error: Figure | None
     risk: Figure
     action_rates: Figure
     confusion: Figure
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Figure:
+            # A report of many classes leaves `confusion` unset until it is read, and has `_tabulate` to compute it.
+            if name != "confusion":
+                raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}", name=name, obj=self)
+            return vars(self).setdefault(name, self._tabulate())
 
 
 def wrong_cells(model: Classifier) -> np.ndarray | None:
@@ -65,7 +86,24 @@ def log_error_of(priors: AnyArray, log_rates: Float[Array, "A C"]) -> Array:
 
 @brief
 class Estimate(NamedTuple):
-    """A `value`, its standard error, and the 95% interval from `low` to `high`."""
+    """A figure from samples, with its uncertainty. All four fields have the figure's shape.
+
+    A counted share has the exact (Clopper-Pearson) interval. Other intervals also leave room for events that the
+    samples did not show, so they are not `value` ± 1.96 `stderr`.
+
+    Attributes:
+        value: the estimate.
+        stderr: its standard error.
+        low: the lower end of its 95% interval.
+        high: the upper end.
+
+    Examples:
+        >>> import jbayes as jb
+        >>> model = jb.Classifier(jb.Gaussian([[4.0], [7.0]], [[1.0]]))
+        >>> error = jb.evaluate(model, [[4.0], [7.0]] * 50, [0, 1] * 50).error
+        >>> print(f"{error.value} {error.low} {error.high:.4f}")
+        0.0 0.0 0.0362
+    """
 
     value: AnyArray
     stderr: AnyArray
@@ -73,14 +111,19 @@ class Estimate(NamedTuple):
     high: AnyArray
 
 
+INFINITE = Estimate(np.inf, np.nan, np.inf, np.inf)
+
+
 def proportion(share: AnyArray, count: AnyArray) -> Estimate:
     """A share of `count` independent trials, with its exact (Clopper-Pearson) interval."""
     with np.errstate(divide="ignore", invalid="ignore"):
         share = np.clip(share, 0, 1)
         hits, misses = share * count, (1 - share) * count
-        # A large confusion matrix has few different counts, and each quantile is an iteration.
-        different, places = np.unique(hits + 1j * misses, return_inverse=True, equal_nan=False)
-        hits, misses = different.real, different.imag
+        places: Any = ()
+        if np.ndim(hits):
+            # A large confusion matrix has few different counts, and each quantile is an iteration.
+            different, places = np.unique(hits + 1j * misses, return_inverse=True, equal_nan=False)
+            hits, misses = different.real, different.imag
         low = np.where(hits > 0, special.betaincinv(hits, misses + 1, _TAIL), 0.0)[places]
         high = np.where(misses > 0, special.betaincinv(hits + 1, misses, 1 - _TAIL), 1.0)[places]
         return Estimate(share[()], np.sqrt(share * (1 - share) / count)[()], low, high)
@@ -148,8 +191,8 @@ def action_rates(counts: Counts, priors: np.ndarray | None) -> Estimate:
     if counts.shape[0] == 1:
         return Estimate(*np.array([[1.0], [0.0], [1.0], [1.0]]))
     mix, totals = _Mix.of(counts, priors), counts.totals
-    shares = counts.weights / totals[counts.classes]
     if mix.reweighted:
+        shares = counts.weights / totals[counts.classes]
         rates = np.minimum(counts.by_action(shares * mix.shares[counts.classes]), 1)
         variances = counts.by_action(shares * (1 - shares) * (mix.shares * mix.of_row)[counts.classes])
     else:
@@ -170,7 +213,7 @@ def counted_mean(
     mix, classes = _Mix.of(counts, priors), counts.classes
     own = np.where(mix.shares[classes] > 0, values[counts.actions, classes], 0.0)
     if np.isinf(own).any():
-        return Estimate(np.inf, np.nan, np.inf, np.inf)
+        return INFINITE
     unseen = possible & (mix.shares == 0) & (priors is None)
     lows, highs, unbounded = values.min(0), values.max(0), False
     if np.isinf([lows, highs]).any():

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from jbayes.arrays import AnyArray, namespace
 from jbayes.data.columns import UNLABELLED
 from jbayes.decision.row_policy import LossCell
 from jbayes.decision.rule import INVALID
@@ -47,12 +48,18 @@ def tally_losses(
     return LossTally(*figures)
 
 
-def worst_losses(loss: np.ndarray, cells: Sequence[LossCell], tally: LossTally) -> np.ndarray:
-    """For each class, the greatest finite loss that an action has."""
+def with_greatest_terms(loss: np.ndarray, cells: Sequence[LossCell], tally: LossTally) -> np.ndarray:
+    """The loss, with the most that any row added to each cell."""
     loss = loss.copy()
     for cell, most in zip(cells, tally.most, strict=True):
         loss[cell.action, cell.true_class] += most
-    return np.where(np.isfinite(loss), loss, loss[np.isfinite(loss)].min(initial=0)).max(0)
+    return loss
+
+
+def worst_losses(loss: AnyArray) -> AnyArray:
+    """For each class, the greatest finite loss that an action has."""
+    xp = namespace(loss)
+    return xp.where(finite := xp.isfinite(loss), loss, xp.where(finite, loss, 0).min(initial=0)).max(0)
 
 
 def measured_risk(

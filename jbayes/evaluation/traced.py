@@ -1,6 +1,8 @@
-"""`evaluate` inside a trace: the tallies of the rows, and the value of each figure, as pure JAX code."""
+"""`evaluate` inside a trace. The values are JAX code, and NumPy is called back for standard errors and intervals."""
 
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,37 +10,30 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from jbayes.arrays import AnyArray, as_numbers, divide, traced_dtype
+from jbayes.arrays import AnyArray, as_numbers, is_float, traced_dtype
 from jbayes.data.batch import NO_LABELS, read_batch
 from jbayes.data.columns import UNLABELLED, encode_labels
 from jbayes.data.frame import check_feature_count, row_weights
 from jbayes.data.missing import too_often_missing
 from jbayes.data.pixels import is_pixel_array, traced_pixels
-from jbayes.data.scatter import is_modest
 from jbayes.data.schema import Schema
 from jbayes.data.traced import traced_codes
 from jbayes.decision.classifier import Classifier
 from jbayes.engine.sparse import SparseRows, is_jax_sparse, is_sparse
-from jbayes.evaluation.probabilities import BINS
-from jbayes.evaluation.report import named_classes, wrong_cells
+from jbayes.evaluation.callbacks import call_numpy
+from jbayes.evaluation.counts import Counts
+from jbayes.evaluation.derivatives import no_derivative
+from jbayes.evaluation.measured_report import Evaluation, Tally, report_of, with_all_fields
+from jbayes.evaluation.probabilities import BIN_ENDS, Reliability, score_figures
+from jbayes.evaluation.ranking import area_estimate
+from jbayes.evaluation.report import Estimate
+from jbayes.evaluation.row_losses import LossTally
+from jbayes.evaluation.traced_figures import Tallies, figure_values, posterior_sums, sums_by
 from jbayes.pytree import is_traced
 from jbayes.support.labels import level_values
 from jbayes.support.meshes import with_auto_axes
 
-# Sums are kept in several copies of about this many rows each, since a long running sum stalls in float32.
-_RUN_ROWS, _MOST_SUMS = 1024, 1 << 18
-
-
-class Tallies(NamedTuple):
-    """As in `Tally` and `PosteriorTally`. The last three are None if the probabilities were not asked for."""
-
-    counts: Array
-    # Whether `evaluate` would have refused these rows, had it seen them.
-    refused: Array
-    sums: Array | None = None
-    bins: Array | None = None
-    # The AUC, its standard error, and the rows of the smaller set.
-    area: Array | None = None
+_COUNTED = ("error", "risk", "action_rates", "confusion", "precision")
 
 
 def any_traced(*values: Any) -> bool:
@@ -46,8 +41,48 @@ def any_traced(*values: Any) -> bool:
     return is_traced([value for value in values if isinstance(value, jax.Array) or is_jax_sparse(value)])
 
 
-def tally_rows(model: Classifier, schema: Schema, data: Any, y: Any, weights: Any, probabilities: bool) -> Tallies:
+def evaluate_in_trace(
+    model: Classifier, schema: Schema, data: Any, y: Any, weights: Any, priors: Any, probabilities: bool
+) -> Evaluation:
     """The arguments are those of `evaluate`, of which any may be traced."""
+    tallies = _tally_rows(model, schema, data, y, weights, probabilities)
+    values, void = figure_values(model, tallies, priors)
+    # The callbacks get harmless numbers in place of void ones, and must hold no tracer.
+    safe, names = jax.tree.map(lambda leaf: jnp.where(void, 1, leaf), tallies), jax.tree.map(lambda _: None, model)
+
+    def estimates(function: Any, figures: Sequence[str], *arguments: Any) -> dict[str, Any]:
+        like = {name: Estimate(*[values[name]] * 4) for name in figures if values[name] is not None}
+        found = call_numpy(function, like, *arguments)
+        inputs = jnp.asarray(sum(leaf.sum() for leaf in jax.tree.leaves(arguments) if is_float(leaf)), float)
+        unknown = no_derivative(inputs)
+        return {
+            name: Estimate(values[name], *(each + unknown.astype(each.dtype) for each in found[name][1:]))
+            for name in like
+        }
+
+    values |= estimates(functools.partial(_counted_figures, names), _COUNTED, safe.counts, model.loss_matrix, priors)
+    if tallies.area is not None:
+        values |= estimates(_score_figures, ("log_loss", "brier", "observed"), safe.sums, safe.bins, priors)
+        values |= estimates(lambda area: {"auc": area_estimate(*area)}, ["auc"], safe.area)
+        n, predicted = values["reliability"]
+        values["reliability"] = Reliability(*BIN_ENDS, n, predicted, values.pop("observed"))
+    # A product makes the derivatives NaN too.
+    factor = jnp.where(void, jnp.nan, 1.0)
+    return jax.tree.map(lambda leaf: factor * leaf if is_float(leaf) else leaf, with_all_fields(values))
+
+
+def _counted_figures(model: Classifier, table: np.ndarray, loss: np.ndarray, priors: Any) -> dict[str, Any]:
+    with np.errstate(invalid="ignore"):
+        found = report_of(model, loss, Tally(Counts.of_table(table), LossTally(*np.empty((4, 0))), None, False), priors)
+    return {name: getattr(found, name) for name in _COUNTED}
+
+
+def _score_figures(sums: np.ndarray, bins: np.ndarray, priors: np.ndarray | None) -> dict[str, Any]:
+    found = score_figures(sums, bins, priors)
+    return {"observed": found.pop("reliability").observed} | found
+
+
+def _tally_rows(model: Classifier, schema: Schema, data: Any, y: Any, weights: Any, probabilities: bool) -> Tallies:
     if schema.policy_columns:
         raise ValueError("a policy that depends on columns does not trace: give model.risk the priors or loss by row")
     if is_pixel_array(data) and any_traced(data, y, weights):
@@ -69,8 +104,10 @@ def tally_rows(model: Classifier, schema: Schema, data: Any, y: Any, weights: An
             # Rows of no weight are how a trace leaves rows out.
             counted = weights[:, None] > 0
             refused |= too_often_missing((absent & counted).sum(0), counted.sum(), schema).any()
-        counts = _sums_by((decisions % sizes[0]) * sizes[1] + codes % sizes[1], sizes, weights)
-        return Tallies(counts, refused, *(() if log_posterior is None else _posteriors(log_posterior, codes, weights)))
+        counts = sums_by((decisions % sizes[0]) * sizes[1] + codes % sizes[1], sizes, weights)
+        return Tallies(
+            counts, refused, *(() if log_posterior is None else posterior_sums(log_posterior, codes, weights))
+        )
 
     return with_auto_axes(tallies, *_scores(model, x, probabilities), labels, weights)
 
@@ -124,110 +161,3 @@ def _in_any_map(flag: Array) -> Array:
 
 
 _in_any_map.def_vmap(lambda size, batched, flags: (_in_any_map(flags.any()), False))
-
-
-def _sums_by(cells: Array, shape: tuple[int, ...], values: Array) -> Array:
-    """`bincount` for each of the leading axes of `values`, as a table of this shape."""
-    size, count = int(np.prod(shape)), cells.shape[0]
-    copies = max(min(_MOST_SUMS // size, count // _RUN_ROWS if isinstance(count, int) else _RUN_ROWS), 1)
-    sums = jnp.zeros((*values.shape[:-1], copies, size), values.dtype)
-    return sums.at[..., jnp.arange(count) % copies, cells].add(values).sum(-2).reshape(*values.shape[:-1], *shape)
-
-
-def _posteriors(log_posterior: Array, codes: Array, weights: Array) -> tuple[Array, Array, Array]:
-    n_classes = log_posterior.shape[1]
-    members = codes[:, None] == np.arange(n_classes)
-    own = jnp.where(members, log_posterior, 0).sum(1)
-    # The derivative to a weight of 0 depends on its row too.
-    kept = (codes != UNLABELLED) & ~jnp.isnan(log_posterior[:, 0]) & ((weights > 0) | is_modest(own))
-    logs = jnp.where(kept[:, None], log_posterior, 0)
-    own, codes, weights = (jnp.where(kept, each, 0) for each in (own, codes, weights.astype(logs.dtype)))
-    brier = jnp.expm1(own) ** 2
-    if n_classes == 2:
-        claimed, true = jnp.exp(logs[:, 1]), codes == 1
-        scores, positive = logs[:, 1:] - logs[:, :1], members[:, 1:]
-    else:
-        claimed, true, scores, positive = jnp.exp(logs.max(1)), logs.argmax(1) == codes, logs, members
-        brier += jnp.where(members, 0, jnp.exp(2 * logs)).sum(1)
-    ones, bins = jnp.ones_like(own), jnp.minimum(claimed * BINS, BINS - 1).astype(codes.dtype)
-    return (
-        _sums_by(codes, (n_classes,), weights * jnp.stack([ones, -own, own**2, brier, brier**2])),
-        _sums_by(bins * n_classes + codes, (BINS, n_classes), weights * jnp.stack([ones, claimed, true])),
-        _area_under_curve(lax.stop_gradient(scores).T, weights * ~positive.T, weights * positive.T),
-    )
-
-
-def _area_under_curve(scores: Array, lows: Array, highs: Array) -> Array:
-    """As `ranking.area_under_curve`, for sets that are given by their weights, a pair in each row."""
-    scores, lows, highs = lax.sort((scores, lows, highs), num_keys=1)
-    places = lax.broadcasted_iota(np.int32, scores.shape, 1)
-    starts = (scores != jnp.roll(scores, 1, 1)) | (places == 0)
-    firsts = lax.cummax(jnp.where(starts, places, 0), 1)
-    lasts = lax.cummin(jnp.where(jnp.roll(starts, -1, 1), places, scores.shape[1]), 1, reverse=True)
-    totals, variances = (lows.sum(1), highs.sum(1)), 0
-    for own, other, count, rest in (lows, highs, *totals), (highs, lows, *totals[::-1]):
-        # The other set's weight below a run of equal scores, and to its end.
-        sums = other.cumsum(1)
-        below, through = jnp.take_along_axis(sums - other, firsts, 1), jnp.take_along_axis(sums, lasts, 1)
-        shares = divide(below + through, 2 * rest[:, None])
-        areas = divide((shares * own).sum(1), count)
-        variances += divide(((shares - areas[:, None]) ** 2 * own).sum(1), count * jnp.maximum(count - 1, 1))
-    judged = (fewest := jnp.minimum(*totals)) > 0
-    return (jnp.stack([areas, jnp.sqrt(lax.stop_gradient(variances)), fewest]) * judged).sum(1) / judged.sum()
-
-
-def _ratio(values: Array, by: Array) -> Array:
-    """NaN where `by` is 0, which does not reach the gradient of the rest."""
-    return jnp.where(by > 0, divide(values, by), jnp.nan)
-
-
-def figure_values(model: Classifier, tallies: Tallies, priors: AnyArray | None) -> tuple[dict[str, Any], Array]:
-    """The fields of `Evaluation`, with only the value of each `Estimate`; and whether they are void.
-
-    "reliability" holds each bin's weight and predicted probability, and "observed" how often that came true.
-    """
-    table, wrong, loss = tallies.counts, wrong_cells(model), jnp.asarray(model.loss_matrix)
-    counts, judged, named = table[:-1, :-1], table[:, :-1], named_classes(model)
-    void = tallies.refused | ~counts.any() | (False if priors is None else ((priors > 0) & ~counts.any(0)).any())
-
-    def of_row(totals: Array) -> Array:
-        """The share of the population that a row of each class stands for."""
-        return divide(1, totals.sum()) if priors is None else divide(priors, totals)
-
-    def mean(values: AnyArray, weights: Array, totals: Array) -> Array:
-        shares = weights * of_row(totals)
-        infinite = jnp.isinf(values)
-        return jnp.where((infinite & (shares > 0)).any(), jnp.inf, (jnp.where(infinite, 0, values) * shares).sum())
-
-    # An invalid row is an error at the greatest finite loss.
-    finite = jnp.isfinite(loss)
-    worst = jnp.where(finite, loss, jnp.where(finite, loss, 0).min(initial=0)).max(0)
-    wrong = None if wrong is None else np.vstack([wrong, np.full(model.n_classes, True)])
-    shares, right = counts * of_row(counts.sum(0)), named[:, None] == np.arange(model.n_classes)
-    naming = shares * (named >= 0)[:, None]
-    taken, hits = naming.sum(1), (naming * right).sum(1)
-    chance = divide((right * taken[:, None] * naming.sum(0)).sum(), taken.sum() ** 2)
-    values = {
-        "error": None if wrong is None else mean(wrong, judged, judged.sum(0)),
-        "risk": mean(jnp.vstack([loss, worst]), judged, judged.sum(0)),
-        "action_rates": shares.sum(1),
-        "confusion": _ratio(counts, counts.sum(0)),
-        "counts": counts,
-        "n": judged.sum(),
-        "n_errors": (judged * (0 if wrong is None else wrong)).sum(),
-        "n_invalid": judged[-1].sum(),
-        "n_unlabelled": table[:, -1].sum(),
-        "precision": _ratio(hits, taken),
-        "kappa": _ratio(_ratio(hits.sum(), taken.sum()) - chance, 1 - chance),
-    } | dict.fromkeys(("log_loss", "brier", "auc", "reliability"))
-    if tallies.sums is None or tallies.bins is None or tallies.area is None:
-        return values, void
-    totals, log_loss, _, brier, _ = tallies.sums
-    weight, claimed, true = (tallies.bins * of_row(totals) * totals.sum()).sum(-1)
-    return values | {
-        "log_loss": mean(log_loss, totals > 0, totals),
-        "brier": mean(brier, totals > 0, totals),
-        "auc": tallies.area[0],
-        "reliability": (weight, _ratio(claimed, weight)),
-        "observed": _ratio(true, weight),
-    }, void

@@ -9,7 +9,7 @@ import jbayes as jb
 from jbayes.densities import random_numbers
 from jbayes.evaluation.comparison import is_within
 from jbayes.evaluation.report import bounded_interval
-from jbayes.evaluation.simulation import jumps, units
+from jbayes.evaluation.simulation import discontinuities, units
 from tests.error_oracles import diagonal, quick_jit
 from tests.families import FAMILIES
 from tests.oracles import random_model
@@ -216,7 +216,7 @@ def test_which_parameters_move_a_jump():
         found = []
 
         def look(density):
-            moved = [value for value, moves in jumps.traced_parameters(density) if moves]
+            moved = [value for value, moves in discontinuities.traced_parameters(density) if moves]
             paths = jax.tree.leaves_with_path(density)
             found.extend(
                 jax.tree_util.keystr(path).rpartition(".")[2]

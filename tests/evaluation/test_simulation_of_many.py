@@ -13,7 +13,7 @@ import jbayes as jb
 from bench.signals import orthogonal, orthogonal_error, qam, qam_error
 from jbayes.cli import error as error_command
 from jbayes.engine import plan
-from jbayes.evaluation.simulation import boundaries, tallies
+from jbayes.evaluation.simulation import tail_laws, tallies
 from tests.error_oracles import constellation, psk, psk_error, quick_jit
 from tests.evaluation.test_simulation import METHODS, Shifted, assert_agree
 from tests.memory import peak_bytes
@@ -82,7 +82,7 @@ def test_intervals_cover(model, exact, method, widest):
 @pytest.mark.slow
 def test_rivals_that_are_not_drawn_toward(monkeypatch):
     # One of a class's four neighbours gets a law. At first their errors are common, and then far too rare to meet.
-    monkeypatch.setattr(boundaries.HalfSpaces, "most_pairs", lambda *_: 1)
+    monkeypatch.setattr(tail_laws.HalfSpaces, "most_pairs", lambda *_: 1)
     assert_honest(repeated(qam(5, 8, 0.33), 2000), qam_error(5, 8, 0.33))
     error, exact = jb.simulate(KEY, qam(5, 8, 1 / 7), 2000).error, qam_error(5, 8, 1 / 7)
     assert error.value < 0.4 * exact < exact <= error.high < 1.1 * exact
@@ -136,8 +136,8 @@ def test_the_bound_that_ranks_rivals_is_bhattacharyyas(x64, kind, d):
     rng = np.random.default_rng(0)
     means, roots = rng.normal(size=(4, d)), rng.normal(size=(4, d, 2 * d))
     cov = roots @ roots.mT * (1 if kind == "qda" else np.eye(d))
-    classes = boundaries.Classes.of(jb.Classifier(jb.Gaussian(means, cov)))
-    chances = quick_jit(lambda each: each.survey(0)(0))(boundaries.boundaries_of(classes, classes))
+    classes = tail_laws.Classes.of(jb.Classifier(jb.Gaussian(means, cov)))
+    chances = quick_jit(lambda each: each.rival_bounds(0)(0))(tail_laws.boundaries_of(classes, classes))
     gaps, middle, volumes = means - means[0], (cov + cov[0]) / 2, np.linalg.slogdet(cov)[1]
     squared = (gaps * np.linalg.solve(middle, gaps[..., None])[..., 0]).sum(1)
     assert_allclose(-chances, squared / 8 + np.linalg.slogdet(middle)[1] / 2 - (volumes + volumes[0]) / 4, atol=1e-12)

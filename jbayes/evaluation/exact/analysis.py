@@ -29,7 +29,18 @@ from jbayes.support.reprs import brief
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Analysis(Report[AnyArray]):
-    """A `Report` of exact numbers. `log_error` is the natural logarithm of `error`, and does not underflow."""
+    """A `Report` of exact numbers, from `analyze`.
+
+    Attributes:
+        log_error: the natural logarithm of `error`, which goes on where that underflows. For a rule that needs
+            quadrature in a plane it is NaN from there on.
+
+    Examples:
+        >>> import jbayes as jb
+        >>> report = jb.analyze(jb.Classifier(jb.Gaussian([[0.0], [200.0]], [[1.0]])))
+        >>> print(report.error, round(report.log_error, 2))
+        0.0 -5005.52
+    """
 
     log_error: AnyArray | None
 
@@ -37,21 +48,31 @@ class Analysis(Report[AnyArray]):
 def analyze(model: Classifier, truth: Classifier | None = None) -> Analysis:
     """The exact error, risk and confusion of a model's rule, on its own classes or on those of `truth`.
 
-    P(action | class) is the mass that the class gives to the action's region, and all else follows from that.
+        P(a|j) = the integral of the true p(x|j) over the region where the rule takes action a
+
+    The other figures follow as in `Report`. Concrete values are worked on in float64. Under `jit`, `vmap` or `grad`
+    the precision is the caller's, and what would be refused for its values is NaN.
 
     Args:
         model: any rule if the true classes are discrete and few enough to enumerate. Else a Gaussian one, perhaps of
             transformed features: with two classes, with one or two features, or with one covariance and means that
-            span a plane. Under a trace, means that span more give NaN.
-        truth: the model that the rows come from. Its classes may also be mixtures of Gaussians.
+            span a plane.
+        truth: the model that the rows come from, with the same classes and features. Its densities and priors count,
+            and its loss does not. Its classes may also be mixtures of Gaussians.
+
+    Returns:
+        An `Analysis`.
 
     Raises:
-        NoExactFormError: for any other problem.
+        NoExactFormError: for any other problem, for one past the limits of its method, or when rounding would
+            spoil the answer.
+        ValueError: when the classes or features of `truth` are not the model's.
 
-    >>> import jbayes as jb
-    >>> report = jb.analyze(jb.Classifier(jb.Gaussian([[4.0], [7.0]], [[1.0]]), reject_cost=0.2))
-    >>> print(f"{report.error:.4f} {report.action_rates[-1]:.4f} {report.risk:.4f}")
-    0.0249 0.1248 0.0498
+    Examples:
+        >>> import jbayes as jb
+        >>> report = jb.analyze(jb.Classifier(jb.Gaussian([[4.0], [7.0]], [[1.0]]), reject_cost=0.2))
+        >>> print(f"{report.error:.4f} {report.action_rates[-1]:.4f} {report.risk:.4f}")
+        0.0249 0.1248 0.0498
     """
     check_models(model, truth)
     log_confusion = _log_confusion(model, truth)
@@ -98,11 +119,25 @@ def _analysis(log_confusion: Array, priors: Array, loss: Array, wrong: Bool[Arra
 
 
 def bayes_error(model: Classifier) -> AnyArray:
-    """p(e) of the minimum-error rule, whatever the model's loss: the least that any classifier can reach.
+    """The Bayes error p(e): the least that any classifier can reach on the model's classes.
 
-    >>> import jbayes as jb
-    >>> print(f"{jb.bayes_error(jb.Classifier(jb.Gaussian([[0.0], [20.0]], [[1.0]]))):.6e}")
-    7.619853e-24
+        p(e) = 1 - integral of max_j P(j) p(x|j)
+
+    For many classes with one covariance it is far quicker than `analyze`, since it needs no confusion matrix.
+
+    Args:
+        model: a classifier whose minimum-error rule `analyze` can take. Its loss and calibration play no part.
+
+    Returns:
+        A number, which keeps its relative accuracy however small it is, until it underflows.
+
+    Raises:
+        NoExactFormError: as for `analyze`.
+
+    Examples:
+        >>> import jbayes as jb
+        >>> print(f"{jb.bayes_error(jb.Classifier(jb.Gaussian([[0.0], [20.0]], [[1.0]]))):.6e}")
+        7.619853e-24
     """
     check_models(model)
     model = model if model.n_classes == 2 and model.outlier_level is None else model.minimum_error()

@@ -1,4 +1,4 @@
-"""By how much a rule in two features prefers its action to each rival, and how far along y that surely holds.
+"""By how much a rule in two features prefers its action to each rival action, and how far along y that holds.
 
 A margin is log(what the action saves over the rival) - log(what it loses), so each is a difference of two
 log-sums of quadratics.
@@ -15,7 +15,7 @@ from jbayes.arrays import safe_log
 _ROUNDINGS = 4
 
 
-class Local(NamedTuple):
+class Taylor(NamedTuple):
     """Functions' values at a point, their slopes along x and y, and their curvatures along y."""
 
     value: Array
@@ -31,11 +31,11 @@ class Scores(NamedTuple):
     means: Float[Array, "C 2"]
     whitening: Float[Array, "C 2 2"]
 
-    def at(self, x: Array, y: Array) -> Local:
+    def at(self, x: Array, y: Array) -> Taylor:
         (a, _), (b, c) = self.whitening.transpose(1, 2, 0)
         x, y = x - self.means[:, 0], y - self.means[:, 1]
         first, second = a * x, b * x + c * y
-        return Local(self.heights - (first**2 + second**2) / 2, -a * first - b * second, -c * second, -(c**2))
+        return Taylor(self.heights - (first**2 + second**2) / 2, -a * first - b * second, -c * second, -(c**2))
 
 
 class Margins(NamedTuple):
@@ -44,32 +44,32 @@ class Margins(NamedTuple):
     For a step of up to `trust` the margin stays above its tangent plus `bend` step² / 2.
     """
 
-    local: Local
+    taylor: Taylor
     size: Array
     bend: Array
     trust: Array
 
     def noise(self, y: Array) -> Array:
-        return _ROUNDINGS * jnp.finfo(y.dtype).eps * (self.size + abs(self.local.dy * y))
+        return _ROUNDINGS * jnp.finfo(y.dtype).eps * (self.size + abs(self.taylor.dy * y))
 
     def only(self, wanted: Array) -> "Margins":
-        """Rivals that are not `wanted` cannot win. Infinite margins get finite slopes."""
-        value = jnp.where(wanted, self.local.value, jnp.inf)
+        """ScanRule that are not `wanted` cannot win. Infinite margins get finite slopes."""
+        value = jnp.where(wanted, self.taylor.value, jnp.inf)
         finite = jnp.isfinite(value)
-        *slopes, size, bend = (jnp.where(finite, each, 0) for each in (*self.local[1:], self.size, self.bend))
-        return Margins(Local(value, *slopes), size, bend, jnp.where(finite, self.trust, jnp.inf))
+        *slopes, size, bend = (jnp.where(finite, each, 0) for each in (*self.taylor[1:], self.size, self.bend))
+        return Margins(Taylor(value, *slopes), size, bend, jnp.where(finite, self.trust, jnp.inf))
 
 
-def _log_sum(logs: Float[Array, "R C"], scores: Local) -> tuple[Local, Array]:
+def _log_sum(logs: Float[Array, "R C"], scores: Taylor) -> tuple[Taylor, Array]:
     """log sum exp(logs) of each row, with the mean of its terms' curvatures, and the variance of their slopes."""
     peak = logs.max(1)
     terms = jnp.exp(logs - jnp.where(peak > -jnp.inf, peak, 0)[:, None])
     total = jnp.maximum(terms.sum(1), 1)
     dx, dy, dyy = ((terms * each).sum(1) / total for each in scores[1:])
-    return Local(peak + jnp.log(total), dx, dy, dyy), (terms * (scores.dy - dy[:, None]) ** 2).sum(1) / total
+    return Taylor(peak + jnp.log(total), dx, dy, dyy), (terms * (scores.dy - dy[:, None]) ** 2).sum(1) / total
 
 
-def _weighed(scores: Local, excess: Float[Array, "R C"], log_excess: Float[Array, "R C"], wanted: Array) -> Margins:
+def _weighed(scores: Taylor, excess: Float[Array, "R C"], log_excess: Float[Array, "R C"], wanted: Array) -> Margins:
     """For rivals whose losses exceed the action's by `excess`."""
     logs = log_excess + scores.value
     saved, saved_spread = _log_sum(jnp.where(excess > 0, logs, -jnp.inf), scores)
@@ -79,12 +79,12 @@ def _weighed(scores: Local, excess: Float[Array, "R C"], log_excess: Float[Array
     room = 1 + (lost.value[:, None] - losing) / 2
     rise, curl = (((own - mean[:, None]) / room).max(1) for own, mean in zip(scores[2:], lost[2:], strict=True))
     trust = 1 / (jnp.maximum(rise, 0) + jnp.sqrt(jnp.maximum(curl, 0)))
-    local = Local(value, dx, dy, dyy + saved_spread - lost_spread)
-    margins = Margins(local, 1 + abs(saved.value) + abs(lost.value), dyy - 2 * lost_spread, trust)
+    taylor = Taylor(value, dx, dy, dyy + saved_spread - lost_spread)
+    margins = Margins(taylor, 1 + abs(saved.value) + abs(lost.value), dyy - 2 * lost_spread, trust)
     return margins.only(wanted & (lost.value > -jnp.inf))
 
 
-class MatrixRivals(NamedTuple):
+class LossMatrixRule(NamedTuple):
     """Any loss. The state is the action, and a point costs A C operations."""
 
     excess: Float[Array, "A A C"]
@@ -92,25 +92,25 @@ class MatrixRivals(NamedTuple):
     allowed: Bool[Array, " A"]
 
     @staticmethod
-    def of(loss: Float[Array, "A C"], allowed: Bool[Array, " A"]) -> "MatrixRivals":
+    def of(loss: Float[Array, "A C"], allowed: Bool[Array, " A"]) -> "LossMatrixRule":
         excess = loss - loss[:, None]
-        return MatrixRivals(excess, safe_log(abs(excess)), allowed)
+        return LossMatrixRule(excess, safe_log(abs(excess)), allowed)
 
     @property
     def most_cuts(self) -> int:
         return 2 * len(self.allowed) + 4 * self.excess.shape[2]
 
-    def margins(self, state: Int[Array, ""], scores: Local) -> Margins:
+    def margins(self, state: Int[Array, ""], scores: Taylor) -> Margins:
         return _weighed(scores, self.excess[state], self.log_excess[state], self.allowed)
 
-    def yielding(self, state: Array, rival: Array) -> Array:
+    def next_state(self, state: Array, rival: Array) -> Array:
         return rival
 
     def action(self, state: Array) -> Array:
         return state
 
 
-class ChowRivals(NamedTuple):
+class ChowRule(NamedTuple):
     """0-1 loss and perhaps a reject `cost`, in C operations. The state is the likeliest class, plus C if rejected.
 
     The rivals are the other classes, and then the other answer to whether to reject.
@@ -123,10 +123,10 @@ class ChowRivals(NamedTuple):
     def most_cuts(self) -> int:
         return len(self.allowed) * (2 if self.cost is None else 6)
 
-    def margins(self, state: Int[Array, ""], scores: Local) -> Margins:
+    def margins(self, state: Int[Array, ""], scores: Taylor) -> Margins:
         count = len(self.allowed)
         rejected, top = jnp.divmod(state, count)
-        own, gaps = jnp.arange(count) == top, Local(*(each[top] - each for each in scores))
+        own, gaps = jnp.arange(count) == top, Taylor(*(each[top] - each for each in scores))
         size = 1 + abs(scores.value[top]) + abs(scores.value)
         pairs = Margins(gaps, size, gaps.dyy, jnp.full_like(size, jnp.inf)).only(self.allowed & ~own)
         if self.cost is None:
@@ -137,7 +137,7 @@ class ChowRivals(NamedTuple):
         doubt = _weighed(scores, excess[None], log_excess[None], jnp.array(True))
         return jax.tree.map(jnp.append, pairs, doubt)
 
-    def yielding(self, state: Array, rival: Array) -> Array:
+    def next_state(self, state: Array, rival: Array) -> Array:
         count = len(self.allowed)
         return jnp.where(rival == count, (state + count) % (2 * count), state - state % count + rival)
 
@@ -145,4 +145,4 @@ class ChowRivals(NamedTuple):
         return jnp.minimum(state, len(self.allowed))
 
 
-Rivals = MatrixRivals | ChowRivals
+ScanRule = LossMatrixRule | ChowRule

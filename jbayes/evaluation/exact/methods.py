@@ -20,11 +20,11 @@ from jbayes.evaluation.problem import NormalProblem, float64_or_traced
 from jbayes.pytree import is_traced
 
 # Cells of the confusion of a linear rule; classes under 0-1 loss in a plane; and cells of any other loss there.
-MOST_POLYGON_CELLS, MOST_SWEPT_CLASSES, MOST_SWEPT_LOSSES = 4096**2, 64, 300
+MOST_POLYGON_CELLS, MOST_SCANNED_CLASSES, MOST_SCANNED_LOSSES = 4096**2, 64, 300
 # On a line, probing keeps more digits of a narrow interval, but its cost grows as the cube of the classes.
 _MOST_PROBED = 16
 # Past so many classes, running takes longer than compiling.
-_MOST_LIGHT_POLYGONS, _MOST_LIGHT_SWEPT = 256, 32
+_MOST_LIGHT_POLYGONS, _MOST_LIGHT_SCANNED = 256, 32
 
 Solver = Callable[[NormalProblem], Float[Array, "A J"]]
 
@@ -72,7 +72,7 @@ def _by_traced_loss(problem: NormalProblem) -> Array:
     """The polygons serve only while the loss is plain, and it is no longer so once it varies."""
     plain = _class_weights(problem.loss)[1]
     linear = _linear(_as_zero_one(problem._replace(loss=lax.stop_gradient(problem.loss))))
-    if problem.loss.size > MOST_SWEPT_LOSSES:
+    if problem.loss.size > MOST_SCANNED_LOSSES:
         return linear + jnp.where(plain, 0, jnp.nan) + no_derivative(problem.loss).sum()
     plain &= varies(problem.loss) == 0
     return jnp.where(plain, linear, two_features.log_confusion(problem, False, ~plain))
@@ -109,8 +109,8 @@ def choose(problem: NormalProblem, loss: AnyArray, errors_only: bool = False) ->
         return Method(_linear, _as_zero_one(problem), count > _MOST_LIGHT_POLYGONS)
     if rule.cov.ndim == 2 and is_traced(loss) and len(loss) == count and not rejects:
         return Method(_by_traced_loss, problem)
-    if zero_one and count > MOST_SWEPT_CLASSES:
-        raise _refuse(f"over {MOST_SWEPT_CLASSES} classes with unequal covariances or a reject cost")
-    if not zero_one and problem.loss.size > MOST_SWEPT_LOSSES:
-        raise _refuse(f"a loss matrix of over {MOST_SWEPT_LOSSES} cells that is traced, or is not 0-1")
-    return Method(_IN_A_PLANE[zero_one], problem, count > _MOST_LIGHT_SWEPT)
+    if zero_one and count > MOST_SCANNED_CLASSES:
+        raise _refuse(f"over {MOST_SCANNED_CLASSES} classes with unequal covariances or a reject cost")
+    if not zero_one and problem.loss.size > MOST_SCANNED_LOSSES:
+        raise _refuse(f"a loss matrix of over {MOST_SCANNED_LOSSES} cells that is traced, or is not 0-1")
+    return Method(_IN_A_PLANE[zero_one], problem, count > _MOST_LIGHT_SCANNED)

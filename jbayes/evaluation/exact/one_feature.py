@@ -17,13 +17,12 @@ from jbayes.decision.rule import first_least
 from jbayes.decision.thresholds import usable_costs
 from jbayes.engine.tiles import map_tiles
 from jbayes.evaluation.exact.logspace import log_masses, log_sum, normal_tails
+from jbayes.evaluation.exact.plane import REACH
 from jbayes.evaluation.exact.roots import as_roots, bisect
 from jbayes.evaluation.problem import NormalProblem, Normals
 
 # Under a general loss, the probes include this many values of the odds of each pair of classes.
 _LEVELS = 33
-# Beyond this many deviations from a class no mass that float64 can hold is left.
-_REACH = 40
 _NARROW = 1e-2
 
 
@@ -104,7 +103,7 @@ def _dips(rule: _Rule, probes: Float[Array, " K"]) -> Array:
 def _probes(rule: _Rule, truth: Normals) -> Array:
     means, deviations = _means_and_deviations(truth)
     span = jnp.ptp(jnp.concatenate([means, rule.means]))
-    reach = deviations.max() * (_REACH + span / deviations.min())
+    reach = deviations.max() * (REACH + span / deviations.min())
     ends = jnp.stack([means.min() - reach, means.max() + reach])
     knots = jnp.sort(jnp.concatenate([jnp.clip(rule.knots(), *ends), ends]))
     probes = jnp.concatenate([ends[:1], (knots[:-1] + knots[1:]) / 2, ends[1:]])

@@ -15,9 +15,9 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jbayes.arrays import AnyArray, matmul, namespace, safe_log
-from jbayes.evaluation.exact import contour
-from jbayes.evaluation.exact.contour import QuadraticForm
+from jbayes.evaluation.exact import quadratic_forms
 from jbayes.evaluation.exact.logspace import log_sum, normal_tails, safe_sqrt
+from jbayes.evaluation.exact.quadratic_forms import QuadraticForm
 from jbayes.evaluation.exact.roots import as_roots
 from jbayes.support.linalg import as_eigensystem, cholesky_and_inverse, log_volume, map_matrices
 
@@ -53,7 +53,7 @@ def log_bayes_error(means: Means, cov: Covariances, priors: Priors) -> Array:
     if cov.ndim == 2:
         return jnp.where(certain, -jnp.inf, log_linear_error(_squared_distance(means, whitening), priors))
     form = ratio_form(means, roots, whitening).plus(jnp.log(priors[1]) - jnp.log(priors[0]))
-    return jnp.where(certain, -jnp.inf, jnp.log(priors[0]) + contour.log_capped_mean(form))
+    return jnp.where(certain, -jnp.inf, jnp.log(priors[0]) + quadratic_forms.log_capped_mean(form))
 
 
 def log_linear_error(squared: AnyArray, priors: Float[AnyArray, "2 ..."]) -> AnyArray:
@@ -98,7 +98,7 @@ def _least_s(means: Means, cov: Covariances, priors: Priors) -> Array:
     if cov.ndim == 2:
         return jnp.clip(0.5 - jnp.nan_to_num(odds / _squared_distance(means, whitening)), 0, 1)
     spectrum = ratio_form(means, roots, whitening).plus(odds).spectrum()
-    return contour.saddle(spectrum, poles=0, most=1.0, tolerance=0.0)[0].s
+    return quadratic_forms.saddle(spectrum, poles=0, most=1.0, tolerance=0.0)[0].s
 
 
 def mahalanobis(means: Means, cov: Covariances, priors: Priors) -> Array:

@@ -21,15 +21,15 @@ REACH = 40
 class Plane(NamedTuple):
     """The rule's and the truth's classes in two coordinates u. A shared covariance of the rule has become I.
 
-    `doubt` is 0, or NaN if the rule's means span more than a plane. `sway` is how far the means are off the plane,
-    which is 0 but has a derivative. Its product with a row adds to a class's log density, and in each true class a
-    row is on average `regressions` times (u, 1).
+    `nan_if_invalid` is 0, or NaN if the rule's means span more than a plane. `off_plane` is how far they are from it,
+    which is 0 but has a derivative. Its product with a row adds to a class's log density. In each true class, the mean
+    of the rows at u is `regressions` times (u, 1).
     """
 
     rule: Normals
     truth: Normals
-    doubt: Array | float = 0.0
-    sway: Float[Array, "C d"] | None = None
+    nan_if_invalid: Array | float = 0.0
+    off_plane: Float[Array, "C d"] | None = None
     regressions: Float[Array, "J d 3"] | None = None
 
 
@@ -92,14 +92,14 @@ def plane_of(problem: NormalProblem) -> Plane:
         return Plane(own, own if truth is None else Normals(true_means, matmul(roots, roots.mT)))
     axes, flat = _span(jnp, *lax.stop_gradient((rule.means, whitening)))
     own = Normals(matmul(white, axes), identity)
-    # What the plane leaves out is of the second order, but for the sway.
-    doubt = jnp.where(flat | (len(white) <= 3), 0, jnp.nan) + no_second_derivative(white)
+    # What the plane leaves out is of the second order, but for `off_plane`.
+    nan_if_invalid = jnp.where(flat | (len(white) <= 3), 0, jnp.nan) + no_second_derivative(white)
     if truth is None:
-        return Plane(own, own, doubt)
+        return Plane(own, own, nan_if_invalid)
     seen = matmul(axes.T, roots)
     true = Normals(matmul(true_means, axes), matmul(seen, seen.mT))
     rest, inverse = white - matmul(own.means, axes.T), cholesky_and_inverse(true.cov)[1]
     slopes = matmul(matmul(roots, seen.mT), matmul(inverse.mT, inverse))
     constants = true_means[..., None] - matmul(slopes, true.means[..., None])
     regressions = jnp.concatenate([jnp.broadcast_to(slopes, (*true_means.shape, 2)), constants], 2)
-    return Plane(own, true, doubt, rest - lax.stop_gradient(rest), regressions)
+    return Plane(own, true, nan_if_invalid, rest - lax.stop_gradient(rest), regressions)

@@ -11,9 +11,9 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jbayes.arrays import matmul
 from jbayes.evaluation.exact.batches import map_in_batches
-from jbayes.evaluation.exact.edges import Terms, edge_slopes, edge_terms, log_mass
-from jbayes.evaluation.exact.outlines import Line, Outlines, Sites, outlines
+from jbayes.evaluation.exact.craig import Terms, edge_slopes, edge_terms, log_mass
 from jbayes.evaluation.exact.plane import REACH, Plane, contenders, plane_of
+from jbayes.evaluation.exact.power_diagram import Diagram, Line, Sites, power_diagram
 from jbayes.evaluation.problem import NormalProblem
 
 # So many pairs of an edge and a true class are worked on at once.
@@ -60,10 +60,10 @@ class _Regions(NamedTuple):
     """The rule's edges, with the derivatives of their lines and of their ends."""
 
     plane: Plane
-    found: Outlines
+    found: Diagram
     edges: _Edges
     gaps: Float[Array, " E"]
-    doubt: Array
+    nan_if_invalid: Array
 
     @staticmethod
     def of(problem: NormalProblem) -> "_Regions":
@@ -73,7 +73,7 @@ class _Regions(NamedTuple):
         span = lax.stop_gradient(abs(jnp.concatenate([means, plane.truth.means])).sum(1).max())
         half_side = span + 2 * abs(roots).max() * (REACH + 2 * span * abs(whitening).max())
         sites = Sites(means, jnp.where(live, heights, 0), live, half_side)
-        found = outlines(sites)
+        found = power_diagram(sites)
         line, gaps = sites.bisectors(found.region, found.rival)
 
         def end(value: Array, rival: Array) -> Array:
@@ -84,13 +84,15 @@ class _Regions(NamedTuple):
         ends = end(found.start, found.before), end(found.stop, found.after)
         valid = found.complete & ~jnp.isnan(half_side) & ~jnp.isnan(heights).any()
         edges = _Edges(line, *ends, found.region, found.rival < len(means))
-        return _Regions(plane, found, edges, gaps, plane.doubt + jnp.where(valid, 0, jnp.nan))
+        return _Regions(plane, found, edges, gaps, plane.nan_if_invalid + jnp.where(valid, 0, jnp.nan))
 
     def seen_from(self, mean: Float[Array, " 2"], root: Float[Array, "2 2"], regression: Array | None) -> _Edges:
         line, origins = self.edges.line, self.plane.rule.means[self.found.region]
         if regression is not None:
-            sway = matmul(self.plane.sway, regression)
-            x, y, constant = (sway.at[self.found.rival].get(mode="clip") - sway[self.found.region]).T / self.gaps
+            off_plane = matmul(self.plane.off_plane, regression)
+            x, y, constant = (
+                off_plane.at[self.found.rival].get(mode="clip") - off_plane[self.found.region]
+            ).T / self.gaps
             line = Line(line.x + x, line.y + y, line.offset - constant - x * origins[:, 0] - y * origins[:, 1])
         shift, normal = (origins - mean).T, (line.x * root[0, 0] + line.y * root[1, 0], line.y * root[1, 1])
         scale = lax.rsqrt(normal[0] ** 2 + normal[1] ** 2)
@@ -113,10 +115,10 @@ def log_confusion(problem: NormalProblem) -> Float[Array, "C J"]:
         return _log_polygons(regions.seen_from(*true), count, False)
 
     classes = regions.plane.truth.means, regions.plane.truth.roots(), regions.plane.regressions
-    return map_in_batches(column, classes, _PAIRS_AT_ONCE // len(regions.gaps)).T + regions.doubt
+    return map_in_batches(column, classes, _PAIRS_AT_ONCE // len(regions.gaps)).T + regions.nan_if_invalid
 
 
 def log_class_errors(problem: NormalProblem) -> Float[Array, " C"]:
     """log P(error | class), where the rule's own classes are true. Each needs only its own region."""
     regions = _Regions.of(problem)
-    return _log_polygons(regions.edges, len(problem.priors), True) + regions.doubt
+    return _log_polygons(regions.edges, len(problem.priors), True) + regions.nan_if_invalid

@@ -1,6 +1,7 @@
 """Exact confusion of a linear rule for three classes, under any normal truth in any dimension.
 
-A class is named where it beats both others, which is a wedge in the plane of those two margins.
+A class is named where it beats both others, which is a wedge in the plane of those two margins: an orthant of a
+bivariate normal law.
 """
 
 import functools
@@ -13,7 +14,7 @@ from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Float
 
 from jbayes.arrays import matmul
-from jbayes.evaluation.exact.edges import Terms, edge_slopes, edge_terms, farthest, log_mass
+from jbayes.evaluation.exact.craig import Terms, edge_slopes, edge_terms, farthest, log_mass
 from jbayes.evaluation.exact.logspace import safe_sqrt
 from jbayes.evaluation.exact.plane import contenders
 from jbayes.evaluation.problem import NormalProblem

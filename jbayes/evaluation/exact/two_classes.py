@@ -7,9 +7,9 @@ from jaxtyping import Array, Bool, Float
 
 from jbayes.arrays import matmul
 from jbayes.decision.thresholds import envelope, raw_log_ratio, usable_costs
-from jbayes.evaluation.exact import contour, pairs
-from jbayes.evaluation.exact.contour import QuadraticForm
+from jbayes.evaluation.exact import pairs, quadratic_forms
 from jbayes.evaluation.exact.logspace import log_masses, normal_tails, safe_sqrt
+from jbayes.evaluation.exact.quadratic_forms import QuadraticForm
 from jbayes.evaluation.problem import NormalProblem, Normals, Rest
 from jbayes.support.linalg import as_eigensystem, cholesky_and_inverse, log_volume, map_matrices
 
@@ -63,7 +63,7 @@ class RatioLaw:
         if self.forms is None:
             below, above = normal_tails((finite - self.mean) / jnp.where(self.blind, 1, self.deviation))
         else:
-            for_classes = jax.vmap(lambda form, cut: contour.log_tails(form.plus(-cut)))
+            for_classes = jax.vmap(lambda form, cut: quadratic_forms.log_tails(form.plus(-cut)))
             below, above = jax.vmap(for_classes, (None, 0))(self.forms, finite)
         return (
             jnp.where(settled, jnp.where(cuts > 0, 0, -jnp.inf), below),

@@ -14,10 +14,10 @@ from jbayes.arrays import matmul, safe_log
 from jbayes.decision.thresholds import usable_costs
 from jbayes.evaluation.derivatives import no_second_derivative
 from jbayes.evaluation.exact.batches import map_in_batches
-from jbayes.evaluation.exact.margins import ChowRivals, MatrixRivals, Rivals, Scores
-from jbayes.evaluation.exact.outlines import TILT
+from jbayes.evaluation.exact.margins import ChowRule, LossMatrixRule, ScanRule, Scores
 from jbayes.evaluation.exact.plane import plane_of
-from jbayes.evaluation.exact.sweeping import NODES, Boundary, Sweep, Truths, sweep
+from jbayes.evaluation.exact.power_diagram import TILT
+from jbayes.evaluation.exact.quadrature import NODES, Boundary, Quadrature, TrueNormals, integrate
 from jbayes.evaluation.problem import NormalProblem, Normals
 from jbayes.support.linalg import cholesky_and_inverse, log_volume
 
@@ -28,31 +28,31 @@ _ROWS_PER_ACTION = 256
 _PAIRS_AT_ONCE = 1 << 18
 
 
-class _Scene(NamedTuple):
-    """All that the masses depend on. `sway` times (u, 1) is what the `Plane`'s adds to each score."""
+class _Parameters(NamedTuple):
+    """All that the masses depend on. `off_plane` times (u, 1) is what the `Plane`'s adds to each score."""
 
     scores: Scores
     loss: Float[Array, "A C"]
-    truths: Truths
-    sway: Float[Array, "J C 3"] | None
+    truths: TrueNormals
+    off_plane: Float[Array, "J C 3"] | None
 
 
 class _Settings(NamedTuple):
     """`shares` are the true classes' shares of all rows. Nothing is summed unless `wanted`."""
 
-    rivals: Rivals
+    rule: ScanRule
     shares: Float[Array, " J"]
     wanted: Bool[Array, ""]
 
 
-def _refined(scene: _Scene, settings: _Settings, rows: int) -> Sweep:
-    """Sweeps that reach ever farther, until the error is well above what they leave out."""
-    (n_actions, n_classes), dtype = scene.loss.shape, scene.loss.dtype
+def _refined(parameters: _Parameters, settings: _Settings, rows: int) -> Quadrature:
+    """Quadratures that reach ever farther, until the error is well above what they leave out."""
+    (n_actions, n_classes), dtype = parameters.loss.shape, parameters.loss.dtype
     least = jnp.finfo(dtype).tiny * 1e9
 
-    def again(state: tuple[Array, Sweep]) -> tuple[Array, Sweep]:
+    def again(state: tuple[Array, Quadrature]) -> tuple[Array, Quadrature]:
         floor = state[0]
-        found = sweep(scene.scores, settings.rivals, scene.truths, n_actions, floor, rows)
+        found = integrate(parameters.scores, settings.rule, parameters.truths, n_actions, floor, rows)
         named = found.masses[:n_classes]
         error = (jnp.where(named < named.max(0), named, 0) * settings.shares).sum()
         enough = (error > floor / 30) | (floor <= least) | ~found.valid
@@ -63,49 +63,53 @@ def _refined(scene: _Scene, settings: _Settings, rows: int) -> Sweep:
     return lax.while_loop(lambda state: state[0] < 1, again, (floor, nothing._replace(valid=jnp.array(True))))[1]
 
 
-def _flux(scene: _Scene, points: Boundary) -> Float[Array, "A J"]:
-    """A function with the same first derivatives as the masses: what flows across the boundary at these points."""
-    x, y, fixed = points.x, points.y, lax.stop_gradient(scene)
-    scores = jax.vmap(scene.scores.at)(x, y)
-    excess, still = scene.loss[points.above] - scene.loss[points.below], lax.stop_gradient(scores)
+def _flux(parameters: _Parameters, points: Boundary) -> Float[Array, "A J"]:
+    """What crosses the moving boundary. By Reynolds's transport theorem it has the masses' first derivatives."""
+    x, y, fixed = points.x, points.y, lax.stop_gradient(parameters)
+    scores = jax.vmap(parameters.scores.at)(x, y)
+    excess, still = parameters.loss[points.above] - parameters.loss[points.below], lax.stop_gradient(scores)
     peak = jnp.where(excess != 0, still.value, -jnp.inf).max(1, keepdims=True)
     terms = excess * jnp.exp(jnp.minimum(scores.value - jnp.where(peak > -jnp.inf, peak, 0), 50))
     shares = lax.stop_gradient(terms)
     dx, dy = ((shares * slope).sum(1, keepdims=True) for slope in (still.dx, still.dy))
     # A true class that moves carries its points along.
-    first, second, (means, roots) = fixed.truths.first(x), fixed.truths.second(x, y), scene.truths
+    first, second, (means, roots) = fixed.truths.first(x), fixed.truths.second(x, y), parameters.truths
     margins = terms.sum(1, keepdims=True) + dx * (means[:, 0] + roots[:, 0, 0] * first)
     margins += dy * (means[:, 1] + roots[:, 1, 0] * first + roots[:, 1, 1] * second)
-    if scene.sway is not None:
-        margins += sum(matmul(shares, scene.sway[..., i].T) * u for i, u in enumerate((x[:, None], y[:, None], 1)))
+    if parameters.off_plane is not None:
+        margins += sum(
+            matmul(shares, parameters.off_plane[..., i].T) * u for i, u in enumerate((x[:, None], y[:, None], 1))
+        )
     density = jnp.exp(-(first**2 + second**2) / 2 - log_volume(fixed.truths.roots)) / (2 * math.pi)
     flows = margins * (density * jnp.where(dy < 0, points.width[:, None] / -dy, 0))
-    return jnp.zeros((len(scene.loss), len(means)), x.dtype).at[points.below].add(flows).at[points.above].add(-flows)
+    return (
+        jnp.zeros((len(parameters.loss), len(means)), x.dtype).at[points.below].add(flows).at[points.above].add(-flows)
+    )
 
 
 @jax.custom_jvp
-def _masses(scene: _Scene, settings: _Settings) -> Float[Array, "A J"]:
-    found = _refined(scene, settings, 0)
+def _masses(parameters: _Parameters, settings: _Settings) -> Float[Array, "A J"]:
+    found = _refined(parameters, settings, 0)
     return jnp.where(found.valid, found.masses, jnp.nan)
 
 
 @_masses.defjvp
-def _masses_jvp(primals: tuple[_Scene, _Settings], tangents: tuple[_Scene, _Settings]) -> tuple[Array, Array]:
-    scene, settings = lax.stop_gradient(primals)
-    found = _refined(scene, settings, rows := _ROWS_PER_ACTION * (len(scene.loss) + 2))
+def _masses_jvp(primals: tuple[_Parameters, _Settings], tangents: tuple[_Parameters, _Settings]) -> tuple[Array, Array]:
+    parameters, settings = lax.stop_gradient(primals)
+    found = _refined(parameters, settings, rows := _ROWS_PER_ACTION * (len(parameters.loss) + 2))
     assert found.boundary is not None
-    most = _PAIRS_AT_ONCE // (NODES * max(len(scene.scores.heights), len(settings.shares)))
+    most = _PAIRS_AT_ONCE // (NODES * max(len(parameters.scores.heights), len(settings.shares)))
     blocks = math.gcd(rows, 1 << (rows // max(most, 1)).bit_length())
     points = Boundary(*(each[:rows].reshape(blocks, -1) for each in found.boundary))
 
-    def flux(scene: _Scene) -> Array:
-        return map_in_batches(jax.checkpoint(functools.partial(_flux, scene)), points, 1).sum(0)
+    def flux(parameters: _Parameters) -> Array:
+        return map_in_batches(jax.checkpoint(functools.partial(_flux, parameters)), points, 1).sum(0)
 
-    change = jax.jvp(flux, (scene,), tangents[:1])[1] * jnp.where(found.valid & (found.used <= rows), 1, jnp.nan)
+    change = jax.jvp(flux, (parameters,), tangents[:1])[1] * jnp.where(found.valid & (found.used <= rows), 1, jnp.nan)
     return jnp.where(found.valid, found.masses, jnp.nan), change
 
 
-def _scene(problem: NormalProblem, loss: Array) -> tuple[_Scene, Array | float]:
+def _parameters(problem: NormalProblem, loss: Array) -> tuple[_Parameters, Array | float]:
     plane, temperature = plane_of(problem), (problem.calibration or (1,))[0]
     # In this frame the rule's classes are about round, and no boundary is likely to run along y.
     typical = plane.rule.cov / jnp.prod(plane.rule.roots().diagonal(0, 1, 2), 1)[:, None, None]
@@ -116,22 +120,22 @@ def _scene(problem: NormalProblem, loss: Array) -> tuple[_Scene, Array | float]:
     scores = Scores(
         (heights - lax.stop_gradient(heights.max())) / temperature, rule.means, whitening / temperature**0.5
     )
-    sway = None
-    if plane.sway is not None:
+    off_plane = None
+    if plane.off_plane is not None:
         # The rule's covariance is then I, so the frame is a rotation.
-        sway = matmul(plane.sway, plane.regressions) / temperature
-        sway = sway.at[..., :2].set(matmul(sway[..., :2], frame.T))
-    return _Scene(scores, loss, Truths(truth.means, truth.roots()), sway), plane.doubt
+        off_plane = matmul(plane.off_plane, plane.regressions) / temperature
+        off_plane = off_plane.at[..., :2].set(matmul(off_plane[..., :2], frame.T))
+    return _Parameters(scores, loss, TrueNormals(truth.means, truth.roots()), off_plane), plane.nan_if_invalid
 
 
 def log_confusion(problem: NormalProblem, zero_one: bool, wanted: Array | bool = True) -> Float[Array, "A J"]:
     """`zero_one` says that the loss is 0-1, but for any reject cost. If not `wanted`, it is -inf at no cost."""
     loss, allowed = usable_costs(problem.priors, jnp.asarray(problem.loss))
-    scene, doubt = _scene(problem, loss)
+    parameters, nan_if_invalid = _parameters(problem, loss)
     cost = problem.loss[-1, 0] if len(loss) > len(problem.priors) else None
-    rivals = ChowRivals(problem.priors > 0, cost) if zero_one else MatrixRivals.of(loss, allowed)
-    values = jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(scene)])
-    doubt += jnp.where(jnp.isnan(values).any(), jnp.nan, 0)
-    settings = _Settings(rivals, problem.shares(), wanted & ~jnp.isnan(doubt))
-    masses = _masses(scene, lax.stop_gradient(settings))
-    return safe_log(jnp.maximum(masses, 0)) + doubt + no_second_derivative(values, wanted)
+    scan_rule = ChowRule(problem.priors > 0, cost) if zero_one else LossMatrixRule.of(loss, allowed)
+    values = jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(parameters)])
+    nan_if_invalid += jnp.where(jnp.isnan(values).any(), jnp.nan, 0)
+    settings = _Settings(scan_rule, problem.shares(), wanted & ~jnp.isnan(nan_if_invalid))
+    masses = _masses(parameters, lax.stop_gradient(settings))
+    return safe_log(jnp.maximum(masses, 0)) + nan_if_invalid + no_second_derivative(values, wanted)

@@ -1,4 +1,4 @@
-"""The conditional method for many classes: error and risk average the posteriors, and the confusion is counted."""
+"""Conditional Monte Carlo for many classes: error and risk average the posteriors, and the confusion is counted."""
 
 from typing import Any, NamedTuple
 
@@ -12,10 +12,10 @@ from jbayes.decision.classifier import Classifier
 from jbayes.decision.inference import factors_of
 from jbayes.densities.kernel import Kernel
 from jbayes.evaluation.problem import are_gaussian, priors_of
-from jbayes.evaluation.report import Estimate, bounded_interval
+from jbayes.evaluation.report import INFINITE, Estimate, bounded_interval
 from jbayes.evaluation.simulation import tallies
-from jbayes.evaluation.simulation.costs import Costs
 from jbayes.evaluation.simulation.counting import Deciding, counted_rates, logarithms
+from jbayes.evaluation.simulation.regrets import Costs
 from jbayes.evaluation.simulation.sources import Sources, class_sources
 from jbayes.pytree import Pytree, Static, is_traced
 
@@ -29,7 +29,7 @@ class Averages(NamedTuple):
     forbidden: Float[AnyArray, ""]
 
 
-class ConditionalReading(NamedTuple):
+class ConditionalEstimator(NamedTuple):
     priors: AnyArray
     costs: Costs
     # The greatest regret, as a share of which the rows' regrets are summed.
@@ -43,7 +43,7 @@ class ConditionalReading(NamedTuple):
         error = Estimate(*np.minimum(errors + shifted * (priors @ costs.hopeless), 1))
         risk = Estimate(*span * regrets + shifted * (priors @ costs.least))
         if sums.forbidden:
-            risk = Estimate(np.inf, np.nan, np.inf, np.inf)
+            risk = INFINITE
         elif costs.forbids(np.unique(cells.actions), (priors > 0) & (cells.totals == 0)):
             risk = risk._replace(high=np.inf)
         return {"error": error, "log_error": logarithms(error), "risk": risk} | counted_rates(cells)
@@ -66,7 +66,7 @@ class Conditional(Pytree):
     classes: Sources
     rule: Deciding
     true_kernel: Kernel | None
-    reading: ConditionalReading
+    estimator: ConditionalEstimator
     # Derivatives follow the rows as the parameters move them. Otherwise the rows stay, and their weights change.
     pathwise: Static[bool]
     listed: Static[bool]
@@ -77,15 +77,15 @@ class Conditional(Pytree):
 
     @property
     def width(self) -> int:
-        return self.rule.factors.width + 2 * (self.classes.n_features + len(self.reading.priors))
+        return self.rule.factors.width + 2 * (self.classes.n_features + len(self.estimator.priors))
 
     def no_sums(self) -> tuple[Averages, Array]:
-        zero = jnp.zeros((), self.reading.priors.dtype)
-        tally = tallies.no_rows(self.reading.costs.shape, zero.dtype, self.listed)
+        zero = jnp.zeros((), self.estimator.priors.dtype)
+        tally = tallies.no_rows(self.estimator.costs.shape, zero.dtype, self.listed)
         return Averages(tally, jnp.full(2, zero), jnp.full(2, zero), zero), zero
 
     def add(self, sums: tuple[Averages, Array], x: Array, source: Array, live: Array) -> tuple[Averages, Array]:
-        (posterior, actions, valid), (priors, costs, span), old = self.rule(x), self.reading, sums[0]
+        (posterior, actions, valid), (priors, costs, span), old = self.rule(x), self.estimator, sums[0]
         scores = posterior.scores if self.true_kernel is None else self.true_kernel(x)
         kept, classes = live.ravel() & valid, jnp.arange(len(priors), dtype=np.int32)[:, None]
         joint = jnp.where(kept, scores, 0) + safe_log(lax.stop_gradient(priors))[:, None]
@@ -114,13 +114,13 @@ class Conditional(Pytree):
 
 def prepare(
     model: Classifier, truth: Classifier | None, dtype: np.dtype, listed: bool
-) -> tuple[Conditional, ConditionalReading]:
+) -> tuple[Conditional, ConditionalEstimator]:
     costs, priors = Costs(model, dtype, full_support=False), cast(priors_of(truth or model), dtype)
     span = costs.greatest_regret(priors > 0)
-    reading = ConditionalReading(priors, costs, lax.stop_gradient(span) if is_traced(span) else span)
+    estimator = ConditionalEstimator(priors, costs, lax.stop_gradient(span) if is_traced(span) else span)
     pathwise = truth is None and are_gaussian(model)
     # Weights change with the whole likelihood, and posteriors only with its ratios.
     needed = ["log_likelihood"] * (is_traced(truth or model) and not pathwise)
     kernel = None if truth is None else factors_of(truth, frozenset(["posterior", *needed]), dtype).kernel
     rule = Deciding(model, dtype, *needed * (truth is None))
-    return Conditional(cast(class_sources(truth or model), dtype), rule, kernel, reading, pathwise, listed), reading
+    return Conditional(cast(class_sources(truth or model), dtype), rule, kernel, estimator, pathwise, listed), estimator

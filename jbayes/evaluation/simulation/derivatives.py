@@ -8,22 +8,11 @@ from jax import lax
 from jaxtyping import Array
 
 from jbayes.decision.classifier import Classifier
+from jbayes.evaluation.derivatives import no_derivative, no_second_derivative
 from jbayes.evaluation.problem import are_gaussian, loss_of
 from jbayes.evaluation.report import Estimate, wrong_cells
-from jbayes.evaluation.simulation import jumps
-from jbayes.evaluation.slopes import unknown_slope
+from jbayes.evaluation.simulation import discontinuities
 from jbayes.pytree import is_traced
-
-
-@jax.custom_jvp
-def _unknown_curvature(parameters: Array) -> Array:
-    """0, with a derivative of 0, whose own is NaN."""
-    return jnp.zeros_like(parameters)
-
-
-@_unknown_curvature.defjvp
-def _unknown_curvature_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    return _unknown_curvature(*primals), tangents[0] * unknown_slope(*primals, jnp.bool(False))
 
 
 def with_derivatives(
@@ -40,8 +29,8 @@ def with_derivatives(
         return sum((leaf.sum().astype(zero.dtype) for leaf in leaves), zero)
 
     own, true = total(_parameters(model)), total(_parameters(truth) if truth else [])
-    sweeping = _sweeping(truth or model, truth is None) if method == "conditional" else []
-    unseen = total(unknown_slope(leaf, ~jnp.asarray(marked)) for leaf, marked in sweeping) + _unknown_curvature(own)
+    moving = _moving_support(truth or model, truth is None) if method == "conditional" else []
+    unseen = total(no_derivative(leaf, marked) for leaf, marked in moving) + no_second_derivative(own)
     optimal = weighed and truth is None and model.calibration is None and model.outlier_level is None
     minimises_error = optimal and (wrong := wrong_cells(model)) is not None and (loss_of(model) == wrong).all()
     known = {"risk": optimal, "error": minimises_error, "log_error": minimises_error}
@@ -53,24 +42,24 @@ def with_derivatives(
         value = values.get(name, zero)
         finite = jnp.isfinite(estimate.value + value).any()
         change = jnp.where(jnp.isfinite(value), value - lax.stop_gradient(value), 0)
-        change += unknown_slope(own, jnp.asarray(known.get(name, False)))
-        change += unknown_slope(own + true, weighed & finite & informed.get(name, True))
+        change += no_derivative(own, ~jnp.asarray(known.get(name, False)))
+        change += no_derivative(own + true, ~(weighed & finite & informed.get(name, True)))
         # The standard error and the interval come from NumPy.
-        spread = (each + unknown_slope(own + true, jnp.bool(False)) for each in estimate[1:])
+        spread = (each + no_derivative(own + true) for each in estimate[1:])
         return Estimate(estimate.value + change + unseen, *spread)
 
     return {name: changing(name, estimate) for name, estimate in report.items()}
 
 
 def _parameters(model: Classifier) -> list[Array]:
-    read = [] if are_gaussian(model) else jumps.traced_parameters(model.family)
+    read = [] if are_gaussian(model) else discontinuities.traced_parameters(model.family)
     return [leaf for leaf in jax.tree.leaves(model) if is_traced(leaf)] + [leaf for leaf, _ in read]
 
 
-def _sweeping(truth: Classifier, is_model: bool) -> list[tuple[Array, Any]]:
+def _moving_support(truth: Classifier, is_model: bool) -> list[tuple[Array, Any]]:
     """Traced parameters, and which of their entries move mass to where the truth's own rows do not show it."""
     found = [(truth.priors, truth.priors == 0)]
     if not are_gaussian(truth):
-        found += [each for each in jumps.traced_parameters(truth.family) if each[1]]
-        found += jumps.at_edges(truth, projections=not is_model)
+        found += [each for each in discontinuities.traced_parameters(truth.family) if each[1]]
+        found += discontinuities.at_edges(truth, projections=not is_model)
     return [each for each in found if is_traced(each[0])]

@@ -16,10 +16,10 @@ from jbayes.decision.classifier import Classifier
 from jbayes.decision.inference import factors_of
 from jbayes.densities.kernel import Kernel
 from jbayes.evaluation.problem import are_gaussian
-from jbayes.evaluation.report import Estimate, bounded_interval, log_error_of
+from jbayes.evaluation.report import INFINITE, Estimate, bounded_interval, log_error_of
 from jbayes.evaluation.simulation.counting import Deciding, Terms
-from jbayes.evaluation.simulation.proposals import Proposal
 from jbayes.evaluation.simulation.sources import Sources
+from jbayes.evaluation.simulation.tilting import Proposal
 from jbayes.pytree import Pytree, Static
 
 
@@ -140,7 +140,7 @@ def estimates(
     return Estimate(value, scale * stderr + unknown, lowest, highest), Estimate(logs[0], relative, *logs[1:])
 
 
-class JointReading(Pytree):
+class WeightedEstimator(Pytree):
     terms: Terms
     log_bounds: Float[AnyArray, "A C"]
     # A row's scaled weights sum to 1.
@@ -154,7 +154,7 @@ class JointReading(Pytree):
         report: dict[str, Any] = {name: Estimate(*(part[name] for part in parts)) for name in parts[0]}
         forbidden, seen = np.isinf(self.terms.loss) & (self.terms.priors > 0), log_rates > -np.inf
         if (forbidden & seen).any():
-            report["risk"] = Estimate(np.inf, np.nan, np.inf, np.inf)
+            report["risk"] = INFINITE
         elif forbidden[seen.any(1)][:, ~seen.any(0)].any():
             report["risk"] = report["risk"]._replace(high=np.inf)
         return report | {"log_error": log_error}
@@ -172,7 +172,7 @@ class JointReading(Pytree):
 
 def prepare(
     model: Classifier, truth: Classifier | None, dtype: np.dtype, proposal: Proposal
-) -> tuple[ImportanceSampling, JointReading]:
+) -> tuple[ImportanceSampling, WeightedEstimator]:
     experiment = ImportanceSampling(model, truth, dtype, proposal)
     posteriors = proposal.exponents is None
-    return experiment, JointReading(Terms.of(model, truth, dtype), experiment.proposal.log_bounds, posteriors)
+    return experiment, WeightedEstimator(Terms.of(model, truth, dtype), experiment.proposal.log_bounds, posteriors)

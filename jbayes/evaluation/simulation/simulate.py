@@ -4,7 +4,7 @@ import functools
 import numbers
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import jax
 import numpy as np
@@ -13,14 +13,14 @@ from jaxtyping import Array
 from jbayes.arrays import AnyArray
 from jbayes.decision.classifier import Classifier
 from jbayes.engine.cluster import Executor
+from jbayes.evaluation.callbacks import call_numpy
 from jbayes.evaluation.problem import are_gaussian, check_models, working_dtype
 from jbayes.evaluation.reduction import reduced
 from jbayes.evaluation.report import Estimate, Report, named_classes
-from jbayes.evaluation.simulation import conditional, counting, importance, proposals, rival_sampling, tallies, units
-from jbayes.evaluation.simulation.boundaries import Classes
-from jbayes.evaluation.simulation.callbacks import call_numpy
+from jbayes.evaluation.simulation import conditional, counting, importance, pairwise_importance, tallies, tilting, units
 from jbayes.evaluation.simulation.derivatives import with_derivatives
 from jbayes.evaluation.simulation.drawing import Experiment
+from jbayes.evaluation.simulation.tail_laws import Classes
 from jbayes.evaluation.simulation.units import Totals
 from jbayes.pytree import is_traced
 from jbayes.support.labels import listing
@@ -39,24 +39,27 @@ _MOST_RANKING_STEPS = 1 << 30
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Simulation(Report[Estimate]):
-    """A `Report` from `n` samples, by `method`. `log_error` is the logarithm of `error`, and does not underflow.
+    """A `Report` of `Estimate`s, from `simulate`. A `confusion` of hundreds of classes is computed when first read.
 
-    A `confusion` of hundreds of classes is computed when first read.
+    Attributes:
+        log_error: the natural logarithm of `error`, which under importance sampling does not underflow.
+        n: the number of samples that were drawn.
+        method: "count", "conditional" or "importance".
+
+    Examples:
+        >>> import jax, jbayes as jb
+        >>> model = jb.Classifier(jb.Gaussian([[0.0], [200.0]], [[1.0]]))
+        >>> report = jb.simulate(jax.random.key(0), model, 10**6)
+        >>> print(report.method, report.n, round(report.log_error.value, 1))
+        importance 1000000 -5005.5
     """
 
     log_error: Estimate | None
     n: AnyArray
     method: str = field(metadata={"static": True})
 
-    if not TYPE_CHECKING:
 
-        def __getattr__(self, name: str) -> Estimate:
-            if name != "confusion":
-                raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}", name=name, obj=self)
-            return vars(self).setdefault(name, self._tabulate())
-
-
-class Reading(Protocol):
+class Estimator(Protocol):
     """A pytree that turns an experiment's sums over `n` rows into figures."""
 
     def report(self, sums: Any, n: float, tiny: float) -> dict[str, Any]:
@@ -77,21 +80,37 @@ def simulate(
     on_progress: Callable[[int], None] | None = None,
     executor: Executor = None,
 ) -> Simulation:
-    """Estimate the error, risk and confusion of a model's rule, on its own classes or on those of `truth`.
+    """Estimate the error, risk and confusion of a model's rule by Monte Carlo.
+
+    Each method takes a mean over samples x, whose action is a. For the risk, that is the mean of:
+
+        "count"        loss[a, y]                             x and y from the truth
+        "conditional"  sum_j loss[a, j] P(j|x)                x from the truth
+        "importance"   sum_j loss[a, j] P(j) p(x|j) / g(x)    x from g, which favours the boundaries
 
     Args:
         key: a JAX random key. The same key gives the same answer on any cores or devices, up to rounding.
-        n: the number of samples, or with `rtol` the most.
-        method: "count" counts decisions on labelled samples. "conditional" averages their conditional risk.
-            "importance", for Gaussian classes, draws them where the errors are, however rare those are.
+        model: the classifier whose rule is judged.
+        n: the number of samples, or with `rtol` the most. Under a trace it is static.
+        truth: as for `analyze`, but of any density that can be sampled.
+        method: one of the three above. "importance" needs Gaussian classes, and finds errors however rare they are.
+            "auto" takes it where it can and it repays, and else "conditional".
         rtol: stop once the 95% intervals of `error` and `risk` reach no further than this share of the values.
         on_progress: called with the number of samples so far, unless the call is traced.
         executor: a Dask client, a scheduler's address or a `concurrent.futures.Executor` to do the work.
 
-    >>> import jax, jbayes as jb
-    >>> model = jb.Classifier(jb.Gaussian([[0.0], [20.0]], [[1.0]]))
-    >>> print(f"{jb.simulate(jax.random.key(0), model, 10**6).error.value:.1e}")
-    7.6e-24
+    Returns:
+        A `Simulation`.
+
+    Raises:
+        ValueError: when the method does not serve these classes, or the truth yields rows that are impossible under
+            every class of the model. Under a trace such rows give NaN.
+
+    Examples:
+        >>> import jax, jbayes as jb
+        >>> model = jb.Classifier(jb.Gaussian([[0.0], [20.0]], [[1.0]]))
+        >>> print(f"{jb.simulate(jax.random.key(0), model, 10**6).error.value:.1e}")
+        7.6e-24
     """
     check_models(model, truth)
     if is_traced(key, model, truth) and explicit_mesh(key, model, truth):
@@ -110,20 +129,20 @@ def simulate(
         raise ValueError("a traced simulation runs in its trace: leave out executor")
     shape = len(model.actions), model.n_classes
     listed = tallies.is_large(shape) and not traced
-    experiment, reading = _prepare(method, model, truth, dtype, listed, n)
+    experiment, estimator = _prepare(method, model, truth, dtype, listed, n)
     summary = functools.partial(_summary, shape, float(np.finfo(dtype).tiny))
 
     def is_enough(totals: Totals) -> Any:
-        return call_numpy(lambda *given: _is_precise(summary(*given), rtol or 0), 0.0, totals, reading)
+        return call_numpy(lambda *given: _is_precise(summary(*given), rtol or 0), 0.0, totals, estimator)
 
     if traced:
         totals = units.run_in_trace(experiment, key, n, None if rtol is None else is_enough)
-        fields = call_numpy(lambda *given: _tabulated(summary(*given)), _unknown(shape), totals, reading)
-        fields = with_derivatives(fields, reading.values(totals.sums[0], totals.n), method, model, truth)
+        fields = call_numpy(lambda *given: _tabulated(summary(*given)), _unknown(shape), totals, estimator)
+        fields = with_derivatives(fields, estimator.values(totals.sums[0], totals.n), method, model, truth)
     else:
         totals = units.run(experiment, key, n, None if rtol is None else is_enough, on_progress, executor)
         counting.check_all_valid(totals.sums[1])
-        fields = summary(totals, reading) if listed else _tabulated(summary(totals, reading))
+        fields = summary(totals, estimator) if listed else _tabulated(summary(totals, estimator))
     if named_classes(model).max() < 0:
         fields |= {"error": None, "log_error": None}
     report = Simulation(**fields, n=totals.n, method=method)
@@ -160,22 +179,22 @@ def _counts_for_all(method: str, model: Classifier) -> bool:
         return False
     if method == "conditional":
         return True
-    tilts = len(proposals.action_groups(model)) * model.n_classes * (model.n_classes - 1)
+    tilts = len(tilting.action_groups(model)) * model.n_classes * (model.n_classes - 1)
     # Rays do better wherever the boundaries are flat, but two classes are quicker without them.
     return tilts * model.n_features**2 <= _MOST_TILT_NUMBERS and (model.n_classes == 2 or not Classes.of(model).shared)
 
 
 def _prepare(
     method: str, model: Classifier, truth: Classifier | None, dtype: np.dtype, listed: bool, n: int
-) -> tuple[Experiment, Reading]:
+) -> tuple[Experiment, Estimator]:
     if method == "count":
         return counting.prepare(model, truth, dtype, listed)
     if _counts_for_all(method, model):
-        mixture = proposals.tilted_mixture if method == "importance" else proposals.true_mixture
+        mixture = tilting.tilted_mixture if method == "importance" else tilting.true_mixture
         return importance.prepare(model, truth, dtype, mixture(model, truth))
     if method == "conditional":
         return conditional.prepare(model, truth, dtype, listed)
-    return rival_sampling.prepare(model, truth, dtype, listed, n)
+    return pairwise_importance.prepare(model, truth, dtype, listed, n)
 
 
 def _unknown(shape: tuple[int, int]) -> dict[str, Any]:
@@ -183,10 +202,10 @@ def _unknown(shape: tuple[int, int]) -> dict[str, Any]:
     return {name: Estimate(*[np.broadcast_to(np.nan, own)[()]] * 4) for name, own in shapes.items()}
 
 
-def _summary(shape: tuple[int, int], tiny: float, totals: Totals, reading: Reading) -> dict[str, Any]:
+def _summary(shape: tuple[int, int], tiny: float, totals: Totals, estimator: Estimator) -> dict[str, Any]:
     n, (sums, n_invalid) = totals.exact()
     # Only a trace reports on rows that have no posterior, since it cannot raise.
-    return reading.report(sums, n, tiny) if n_invalid == 0 and tallies.all_finite(sums) else _unknown(shape)
+    return estimator.report(sums, n, tiny) if n_invalid == 0 and tallies.all_finite(sums) else _unknown(shape)
 
 
 def _tabulated(fields: dict[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Sums by action and class, of rows that each count for one cell."""
+"""The sums of the samples' weights in each cell of the confusion matrix, as dense tables or as lists of rows."""
 
 from typing import Any, NamedTuple
 

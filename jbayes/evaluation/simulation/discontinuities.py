@@ -1,7 +1,7 @@
-"""The parameters that move a density's support, or another place where it jumps.
+"""The parameters that move a density's support, or another of its discontinuities, found by reading its jaxpr.
 
-A simulation differentiates by keeping its rows and reweighting them. That misses the mass which such a place sweeps
-over, and the rows that a probability of 0 would produce if it grew.
+A simulation differentiates by the likelihood-ratio method: it keeps its rows and reweights them. That misses the mass
+which a discontinuity sweeps over, and the rows that a probability of 0 would produce if it grew.
 """
 
 from collections.abc import Iterator, Sequence

@@ -1,5 +1,6 @@
-"""Tails of a quadratic form Q in normal variables, to full relative accuracy however small they are.
+"""Tails of a quadratic form Q in normal variables (a generalised chi-square law), by inverting its cumulant function.
 
+They have full relative accuracy however small they are.
 With K(s) = log E exp(sQ), and a path that runs upward through the complex plane,
 
     P(Q > 0)         = 1/(2 pi i) * integral of exp(K(s)) / s

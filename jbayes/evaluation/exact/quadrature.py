@@ -1,4 +1,4 @@
-"""The mass of each action in the plane: exact along y, and by adaptive quadrature along x.
+"""The mass of each action in the plane: exact along y, and by adaptive Gauss-Legendre quadrature along x.
 
 The integrand is smooth but where the pattern of actions along y changes. Each such x is located, and ends a panel.
 Nodes crowd to a panel's ends as sin² does, which smooths the square root where a boundary turns round.
@@ -14,8 +14,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jbayes.evaluation.exact.marching import Slice, slice_at
-from jbayes.evaluation.exact.margins import Rivals, Scores
+from jbayes.evaluation.exact.margins import ScanRule, Scores
+from jbayes.evaluation.exact.scan_lines import ScanLine, scan_line
 
 # The first node has no weight. It looks for a change just after the one at which the panel starts.
 NODES = 25
@@ -30,7 +30,7 @@ _LONGEST, _LEAST_ISLAND, _LONGEST_JUMP = 5, 1e-4, 3
 _NEGLECTED = 1e-8
 
 
-class Truths(NamedTuple):
+class TrueNormals(NamedTuple):
     """Normal classes, with lower triangular roots of their covariances."""
 
     means: Float[Array, "J 2"]
@@ -53,7 +53,7 @@ class Boundary(NamedTuple):
     above: Int[Array, "P N"]
 
 
-class Sweep(NamedTuple):
+class Quadrature(NamedTuple):
     """All is summed up to `start`. The panel ends at `stop`, unless a change is being sought within `bracket`."""
 
     start: Array
@@ -69,7 +69,7 @@ class Sweep(NamedTuple):
 
 
 def _conditional_masses(
-    found: Slice, x: Array, truths: Truths, shape: tuple[int, int], cuts: Array
+    found: ScanLine, x: Array, truths: TrueNormals, shape: tuple[int, int], cuts: Array
 ) -> tuple[Array, ...]:
     """P(action | x, class), and how far the first so many `cuts` jump between nodes, in each class's deviations."""
     alike = (found.n_cuts[1:] == found.n_cuts[:-1])[:, None]
@@ -87,20 +87,22 @@ def _conditional_masses(
     return lax.fori_loop(np.int32(0), cuts, add, (jnp.zeros((NODES, *shape), x.dtype), zeros[0], zeros, zeros))[:2]
 
 
-def _with_points(boundary: Boundary, row: Array, found: Slice, x: Array, widths: Array) -> Boundary:
+def _with_points(boundary: Boundary, row: Array, found: ScanLine, x: Array, widths: Array) -> Boundary:
     real = jnp.isfinite(y := found.cuts[:, :-1].T)
     new = x + jnp.zeros_like(y), jnp.where(real, y, 0), real * widths, found.actions[:, :-1].T, found.actions[:, 1:].T
     return Boundary(*(lax.dynamic_update_slice_in_dim(*pair, row, 0) for pair in zip(boundary, new, strict=True)))
 
 
-def sweep(scores: Scores, rivals: Rivals, truths: Truths, n_actions: int, floor: Array, rows: int) -> Sweep:
+def integrate(
+    scores: Scores, rule: ScanRule, truths: TrueNormals, n_actions: int, floor: Array, rows: int
+) -> Quadrature:
     """Masses that are accurate relative to themselves or to `floor`, and up to so many `rows` of the boundary."""
     dtype, shape = floor.dtype, (n_actions, len(truths.means))
     eps, tolerance = jnp.finfo(dtype).eps, 1e-6 if dtype.itemsize == 8 else 1e-4
     spreads = jnp.sqrt((truths.roots**2).sum(2))
     reach = jnp.sqrt(-2 * jnp.log(floor * _NEGLECTED)) * spreads
     (lefts, lows), (rights, highs), deviations = (truths.means - reach).T, (truths.means + reach).T, spreads[:, 0]
-    slices = jax.vmap(functools.partial(slice_at, scores, rivals, lows.min(), highs.max()))
+    scan_lines = jax.vmap(functools.partial(scan_line, scores, rule, lows.min(), highs.max()))
 
     def longest(start: Array) -> Array:
         stops = jnp.where(start < rights, jnp.maximum(lefts, start) + _LONGEST * deviations, jnp.inf)
@@ -108,14 +110,14 @@ def sweep(scores: Scores, rivals: Rivals, truths: Truths, n_actions: int, floor:
         stops = jnp.where(start < lefts - _LONGEST * deviations, lefts, stops)
         return jnp.minimum(stops.min(), rights.max())
 
-    def advance(now: Sweep) -> Sweep:
+    def advance(now: Quadrature) -> Quadrature:
         # Beside a turning boundary, a misplaced end costs a mass its power 3/2, and a derivative its square root.
         grain = jnp.maximum((1e-12 if rows else 1e-7) * deviations.min(), 8 * eps * (abs(now.start) + abs(now.stop)))
         length, (low, high) = now.stop - now.start, now.bracket
         places = length * _PLACES.astype(dtype)
         places = places.at[0].set(jnp.minimum(2 * grain, places[1]) if rows else places[1])
         x = jnp.where(now.seeking, jnp.linspace(low, high, NODES), now.start + places)
-        found, gaps = slices(x), jnp.diff(x)
+        found, gaps = scan_lines(x), jnp.diff(x)
         inner = now.seeking | ((x[1:] - now.start > 2 * grain) & (now.stop - x[:-1] > 2 * grain))
         changes = inner & (found.pattern[1:] != found.pattern[:-1]).all(1)
         unclear = found.clear[:-1, 1] + found.clear[1:, 0] < gaps
@@ -135,7 +137,7 @@ def sweep(scores: Scores, rivals: Rivals, truths: Truths, n_actions: int, floor:
         change = jnp.where(summing | seeking, now.change, bracket.mean())
         following = jnp.minimum(longest(now.stop), jnp.where(change > now.stop, change, jnp.inf))
         stop = jnp.where(summing, jnp.where(done, following, now.start + length / 2), now.stop)
-        return Sweep(
+        return Quadrature(
             start=jnp.where(done, now.stop, now.start),
             stop=jnp.where(summing | seeking, stop, change),
             seeking=seeking,
@@ -148,9 +150,9 @@ def sweep(scores: Scores, rivals: Rivals, truths: Truths, n_actions: int, floor:
             valid=found.complete.all() & (now.steps < 2000 + 400 * n_actions + 20 * shape[1]),
         )
 
-    # Under `vmap` a problem that needs no sweep has a `floor` of 1, and costs nothing.
+    # Under `vmap` a problem that is not wanted has a `floor` of 1, and costs nothing.
     start, zero = jnp.where(floor < 1, lefts.min(), jnp.inf), jnp.int32(0)
-    points = (jnp.zeros((rows + rivals.most_cuts, NODES), kind) for kind in (dtype, dtype, dtype, np.int32, np.int32))
+    points = (jnp.zeros((rows + rule.most_cuts, NODES), kind) for kind in (dtype, dtype, dtype, np.int32, np.int32))
     boundary, masses, no = Boundary(*points) if rows else None, jnp.zeros(shape, dtype), jnp.array(False)
-    first = Sweep(start, longest(start), no, jnp.zeros(2, dtype), start, masses, boundary, zero, zero, ~no)
+    first = Quadrature(start, longest(start), no, jnp.zeros(2, dtype), start, masses, boundary, zero, zero, ~no)
     return lax.while_loop(lambda now: now.valid & (now.start < rights.max()), advance, first)

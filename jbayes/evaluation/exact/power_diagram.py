@@ -1,5 +1,6 @@
-"""The edges of a linear rule's regions in the plane, within a square that holds all the mass.
+"""A linear rule's regions in the plane: a power (Laguerre-Voronoi) diagram, in a square that holds all the mass.
 
+A rival is any other class, or a side of the square.
 Each region is found by itself: its lowest corner by the dual simplex method, and then a walk round it. So its outline
 closes whatever the rounding, even where many regions meet in a point. A step costs C operations, and the regions
 have about six edges on average, so all of them cost C².
@@ -80,7 +81,7 @@ class Sites(NamedTuple):
         return Line(*(jnp.where(real, *pair) for pair in zip(own, side, strict=True))), gap
 
 
-class Outlines(NamedTuple):
+class Diagram(NamedTuple):
     """Edges of `region` against `rival`, from t = `start` to `stop`, where the rivals `before` and `after` cut them.
 
     Spare places have no length. If not `complete`, the search failed.
@@ -152,25 +153,25 @@ def _next_corners(lines: Line, corner: _Corner, lowest: _Corner) -> tuple[_Corne
     return _Corner(corner.rival, after, *line.at(stop), corner.busy & ~closed), start, stop
 
 
-def outlines(sites: Sites) -> Outlines:
+def power_diagram(sites: Sites) -> Diagram:
     """All regions' edges. Nothing here has a derivative."""
     sites, count = lax.stop_gradient(sites), len(sites.heights)
     # Euler's formula allows 6 C edges, when each is counted from both sides.
     places, blocks = 6 * count + 16, -(-count // _REGIONS_AT_ONCE)
     size = -(-count // blocks)
 
-    def add_block(state: tuple[Outlines, Array], first: Array) -> tuple[tuple[Outlines, Array], None]:
+    def add_block(state: tuple[Diagram, Array], first: Array) -> tuple[tuple[Diagram, Array], None]:
         regions = jnp.minimum(wanted := first + np.arange(size, dtype=np.int32), count - 1)
         lines = sites.bisectors(regions, jnp.arange(count + 4, dtype=np.int32)[:, None])[0]
 
-        def walk(state: tuple[Outlines, Array, _Corner, Array]) -> tuple[Outlines, Array, _Corner, Array]:
+        def walk(state: tuple[Diagram, Array, _Corner, Array]) -> tuple[Diagram, Array, _Corner, Array]:
             found, used, corner, steps = state
             following, start, stop = _next_corners(lines, corner, lowest)
             new = corner.busy & (stop > start)
             where = jnp.where(new, used + new.cumsum(dtype=np.int32) - 1, places)
             edges = regions, corner.rival, corner.before, following.rival, start, stop
             stored = (old.at[where].set(each, mode="drop") for old, each in zip(found, edges, strict=False))
-            return Outlines._make([*stored, found.complete]), used + new.sum(dtype=np.int32), following, steps + 1
+            return Diagram._make([*stored, found.complete]), used + new.sum(dtype=np.int32), following, steps + 1
 
         lowest, settled = _lowest_corners(lines, sites.live[regions] & (wanted < count))
         found, used, corner, _ = lax.while_loop(
@@ -179,6 +180,6 @@ def outlines(sites: Sites) -> Outlines:
         return (found._replace(complete=found.complete & settled & ~corner.busy.any()), used), None
 
     indices = (jnp.full(places, index, np.int32) for index in (0, count + 1, count, count + 2))
-    empty = Outlines._make([*indices, *jnp.zeros((2, places), sites.means.dtype), jnp.array(True)])
+    empty = Diagram._make([*indices, *jnp.zeros((2, places), sites.means.dtype), jnp.array(True)])
     (found, used), _ = lax.scan(add_block, (empty, jnp.int32(0)), size * jnp.arange(blocks, dtype=np.int32))
     return found._replace(complete=found.complete & (used <= places))

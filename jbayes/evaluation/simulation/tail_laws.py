@@ -1,4 +1,4 @@
-"""The boundary between two normal classes: a bound on the chance of passing it, and a law for rows that do.
+"""The tail of a normal class past its boundary with another: a bound on its chance, and a law that draws rows there.
 
 With L = log p(x|i) - log p(x|j) under the rule, a row of class j passes where its excess, e = L + level, is 0 or more.
 Each law has the density p(x|j) shape(slope e) / chance, whose shape is at least 1 where e >= 0.
@@ -17,7 +17,7 @@ from jbayes.arrays import AnyArray, matmul
 from jbayes.decision.classifier import Classifier
 from jbayes.densities.normal.marginals import HALF_LOG_2PI
 from jbayes.engine.primitives import quick_log
-from jbayes.evaluation.exact import contour
+from jbayes.evaluation.exact import quadratic_forms
 from jbayes.evaluation.exact.two_classes import rule_form
 from jbayes.pytree import is_traced
 from jbayes.support.linalg import log_volume, map_matrices
@@ -139,7 +139,7 @@ class HalfSpaces(NamedTuple):
         chances = -(z**2) / 2 - quick_log(jnp.clip(z, 1e-30, 1e30)) - HALF_LOG_2PI
         return Laws(levels, jnp.where(z > 0, chances, 0), 1 / (spread * z), None)
 
-    def survey(self, j: Array) -> Callable[[Array], Array]:
+    def rival_bounds(self, j: Array) -> Callable[[Array], Array]:
         """Gives the chances of all rivals at any levels."""
         return lambda levels: self.laws(j, slice(None), levels).chances
 
@@ -180,7 +180,7 @@ class Quadrics(NamedTuple):
     def most_pairs(self, traced: bool) -> int:
         return min((1 << 24) // self.width, 1 << (18 if self.rule.diagonal else 16))
 
-    def survey(self, j: Array) -> Callable[[Array], Array]:
+    def rival_bounds(self, j: Array) -> Callable[[Array], Array]:
         """Chernoff's bound at one s for all rivals, which needs no eigenvectors. With no other truth s is 1/2."""
         (mean, root, whitening), rule = self.truth.at(j), self.rule
         if rule.diagonal:
@@ -241,7 +241,7 @@ def _gaussian_integrals(matrices: Float[Array, "C d ..."], vectors: Float[Array,
     return total
 
 
-def _spectrum(means: Array, whitening: Array, mean: Array, root: Array) -> tuple[contour.Spectrum, Array]:
+def _spectrum(means: Array, whitening: Array, mean: Array, root: Array) -> tuple[quadratic_forms.Spectrum, Array]:
     """L for x = mean + axes z, in which its terms are independent, and the axes."""
     if root.ndim == 2:
         form = rule_form(means, whitening, mean, root)
@@ -249,7 +249,7 @@ def _spectrum(means: Array, whitening: Array, mean: Array, root: Array) -> tuple
     scales, gaps = whitening * root, whitening * (mean - means)
     terms = scales**2, -scales * gaps, _volumes(whitening) - (gaps**2).sum(1) / 2
     slopes, vector, drift = (each[0] - each[1] for each in terms)
-    return contour.Spectrum(slopes, vector, drift, jnp.zeros_like(drift), jnp.ones_like(slopes)), root
+    return quadratic_forms.Spectrum(slopes, vector, drift, jnp.zeros_like(drift), jnp.ones_like(slopes)), root
 
 
 def chernoff_tilts(means: Array, whitening: Array, mean: Array, root: Array, levels: Array) -> tuple[Array, ...]:
@@ -261,7 +261,7 @@ def chernoff_tilts(means: Array, whitening: Array, mean: Array, root: Array, lev
     most = jnp.clip(_MOST_DEVIATIONS / jnp.sqrt(spectrum.variance(spectrum.origin())), 4, _MOST_DEVIATIONS)
 
     def tilt(level: Array) -> tuple[Array, ...]:
-        at, _ = contour.saddle(spectrum._replace(drift=spectrum.drift + level), poles=0, most=most)
+        at, _ = quadratic_forms.saddle(spectrum._replace(drift=spectrum.drift + level), poles=0, most=most)
         centre = at.s * spectrum.vector / at.diagonal
         shift = _times(axes, centre[:, None])[:, 0]
         # The mass is read off the densities at the tilt's mean, where no large terms cancel.

@@ -1,4 +1,4 @@
-"""A loss, cell by cell, and the likelihood ratios that it takes to turn the rule from a class's best action.
+"""A loss as regrets, and the likelihood ratios at which the rule can turn from a class's best action.
 
 The default loss of many classes is never written out.
 """

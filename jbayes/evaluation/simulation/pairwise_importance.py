@@ -18,12 +18,12 @@ from jbayes.decision.classifier import Classifier
 from jbayes.engine.workers import spans
 from jbayes.evaluation.counts import Counts
 from jbayes.evaluation.problem import priors_of
-from jbayes.evaluation.report import Estimate, bounded_interval, log_error_of
+from jbayes.evaluation.report import INFINITE, Estimate, bounded_interval, log_error_of
 from jbayes.evaluation.simulation import tallies
-from jbayes.evaluation.simulation.boundaries import Classes, boundaries_of
-from jbayes.evaluation.simulation.costs import Costs
 from jbayes.evaluation.simulation.counting import Deciding
-from jbayes.evaluation.simulation.rivals import Bounds, RivalSources, rival_sources
+from jbayes.evaluation.simulation.pairwise_proposals import Bounds, PairwiseProposal, pairwise_proposal
+from jbayes.evaluation.simulation.regrets import Costs
+from jbayes.evaluation.simulation.tail_laws import Classes, boundaries_of
 from jbayes.evaluation.simulation.tallies import Tally
 from jbayes.pytree import Pytree, Static, is_traced
 
@@ -34,10 +34,10 @@ _MOST_KINDS = 9
 _BLOCK_CELLS = 1 << 16
 
 
-class RivalSampling(Pytree):
+class PairwiseSampling(Pytree):
     """Its sums are a `Tally`, and the rows with no posterior."""
 
-    sources: RivalSources
+    sources: PairwiseProposal
     rule: Deciding
     costs: Costs
     log_bounds: Float[AnyArray, "C G+1"]
@@ -76,7 +76,7 @@ class _Limits(NamedTuple):
 
     usual: Any
     sure: Any
-    strays: Any
+    uncovered: Any
     mean: Any
 
     @staticmethod
@@ -99,11 +99,11 @@ class _Limits(NamedTuple):
         """The logarithms of the mean's estimate, from the sums of the variable over `scale` and of its square."""
         mean, scale = first / n, self.scale
         variance = np.maximum(second / n - mean**2, 0)
-        # A stray row that was seen widens the range.
+        # A row that no rival's law covers, if one was seen, widens the range.
         span = np.maximum(second / np.where(first > 0, first, 1), 1)
         low, high = (safe_log(span * end) for end in bounded_interval(mean / span, variance / span**2, n))
-        high = np.logaddexp(high + scale, self.strays)
-        # The sure range needs no allowance for strays, and is the better one where they may be many.
+        high = np.logaddexp(high + scale, self.uncovered)
+        # The sure range needs no allowance for uncovered rows, and is the better one where they may be many.
         shrink = np.exp(scale - np.maximum(self.sure, scale))
         surely = safe_log(bounded_interval(mean * shrink, variance * shrink**2, n)[1]) + np.maximum(self.sure, scale)
         value = safe_log(mean) + scale
@@ -142,7 +142,7 @@ class _Seen(NamedTuple):
         return limits.log_estimate(first, second, self.n)
 
 
-class RivalReading(NamedTuple):
+class PairwiseEstimator(NamedTuple):
     priors: AnyArray
     costs: Costs
     bounds: Bounds
@@ -164,7 +164,7 @@ class RivalReading(NamedTuple):
         risk = _within(_linear(regrets, tiny), least, least + priors @ bounds.sizes[:, 1].max(1))
         # A normal class has rows wherever an action is taken.
         if costs.forbids(np.unique(actions), priors > 0):
-            risk = Estimate(np.inf, np.nan, np.inf, np.inf)
+            risk = INFINITE
 
         # A class's usual action is not weighed, but takes what the others leave of 1.
         usual, sizes = self._usual(seen), bounds.sizes[:, 2].copy()
@@ -233,12 +233,12 @@ class RivalReading(NamedTuple):
 
 def prepare(
     model: Classifier, truth: Classifier | None, dtype: np.dtype, listed: bool, n: int
-) -> tuple[RivalSampling, RivalReading]:
+) -> tuple[PairwiseSampling, PairwiseEstimator]:
     rule = Classes.of(model)
     true_classes, by_action = rule if truth is None else Classes.of(truth), len(model.actions) <= _MOST_KINDS
     costs = Costs(model, dtype, full_support=True, by_action=by_action and rule.shared)
-    sources, bounds = cast(rival_sources(model, truth, boundaries_of(rule, true_classes), costs, n), dtype)
+    sources, bounds = cast(pairwise_proposal(model, truth, boundaries_of(rule, true_classes), costs, n), dtype)
     deciding, moving = Deciding(model, dtype), cast(true_classes, dtype) if is_traced(true_classes) else None
     fixed = lax.stop_gradient((deciding, costs)) if is_traced(deciding, costs) else (deciding, costs)
-    experiment = RivalSampling(sources, *fixed, bounds.weights, moving, listed)
-    return experiment, RivalReading(cast(priors_of(truth or model), dtype), costs, bounds)
+    experiment = PairwiseSampling(sources, *fixed, bounds.weights, moving, listed)
+    return experiment, PairwiseEstimator(cast(priors_of(truth or model), dtype), costs, bounds)

@@ -1,5 +1,6 @@
-"""Where to draw the rows of many normal classes: each class past its boundaries with the rivals that matter.
+"""The proposal for many normal classes. A class's errors lie in the union of its pairwise errors with rival classes.
 
+Each pairwise error has a bound on its chance, as in the union bound, and a law in `tail_laws` that draws rows there.
 A row is drawn for one class j, from a mixture g of the class itself and of a law for each rival, whose share follows
 its chance. Its weight p(x|j) / g(x) then takes one term for each rival, and has one bound past all their boundaries.
 The class's own rows keep the estimate unbiased elsewhere, and the other rivals' chances bound what is there.
@@ -20,10 +21,10 @@ from jbayes.decision.policy import Calibration
 from jbayes.densities import random_numbers
 from jbayes.evaluation.exact.logspace import log_sum
 from jbayes.evaluation.problem import float64_or_traced, priors_of
-from jbayes.evaluation.simulation.boundaries import Boundaries, Laws
-from jbayes.evaluation.simulation.costs import Costs
-from jbayes.evaluation.simulation.proposals import normalised
+from jbayes.evaluation.simulation.regrets import Costs
 from jbayes.evaluation.simulation.sources import Stream
+from jbayes.evaluation.simulation.tail_laws import Boundaries, Laws
+from jbayes.evaluation.simulation.tilting import normalised
 from jbayes.pytree import is_traced
 
 # Of all rows: for each of the error and the risk; evenly for each class's confusions; and evenly for its own rows.
@@ -42,17 +43,17 @@ _MOST_LIGHT_CLASSES = 2048
 class Bounds(NamedTuple):
     """For each class and kind of cell. All but `sizes`, which `Costs.sizes` gives, are logarithms.
 
-    Weights are at most `weights`, except on rows that have a probability of at most `strays`. They are never more than
-    in the last kind. The cells together have a probability of at most `chances`.
+    Weights are at most `weights`, except on rows that have a probability of at most `uncovered`. They are never more
+    than in the last kind. The cells together have a probability of at most `chances`.
     """
 
     weights: Float[AnyArray, "C G+1"]
-    strays: Float[AnyArray, "C G+1"]
+    uncovered: Float[AnyArray, "C G+1"]
     chances: Float[AnyArray, "C G+1"]
     sizes: Float[AnyArray, "C 3 G+1"]
 
 
-class RivalSources(NamedTuple):
+class PairwiseProposal(NamedTuple):
     """A source for each class, with K rivals for each kind of cell. A rival that is not used has a level of -inf.
 
     Over p(x|j), g(x) is exp(terms[j, G]) + sum_gk exp(terms[j, g]) shape(slopes[j, g, k] e).
@@ -102,9 +103,9 @@ class _Problem(NamedTuple):
     calibration: Calibration | None
 
 
-def rival_sources(
+def pairwise_proposal(
     model: Classifier, truth: Classifier | None, boundaries: Boundaries, costs: Costs, n: int
-) -> tuple[RivalSources, Bounds]:
+) -> tuple[PairwiseProposal, Bounds]:
     """A trace takes as many rivals as there is room for. Otherwise their number follows what `n` rows can show."""
     problem = _Problem(boundaries, costs, priors_of(model), priors_of(truth or model), model.calibration)
     traced, n_classes = is_traced(problem), model.n_classes
@@ -121,13 +122,13 @@ def rival_sources(
         # Few lengths are compiled.
         needed = np.flatnonzero((laws.levels > -np.inf).any((0, 1))).max(initial=0)
         rivals, laws = jax.tree.map(lambda table: table[:, :, : 1 << int(needed).bit_length()].copy(), (rivals, laws))
-    return RivalSources(shares, terms, boundaries, rivals, laws), bounds
+    return PairwiseProposal(shares, terms, boundaries, rivals, laws), bounds
 
 
 def _nearest(problem: _Problem, log_priors: Array, count: int, j: Array) -> tuple[Array, Laws, Array, Array]:
     """Class j's `count` likeliest rivals of each kind, their laws, the chance of all others, and its `sizes`."""
     boundaries, costs, priors, _, calibration = problem
-    survey, others = boundaries.survey(j), (jnp.arange(len(priors)) != j) & (priors > 0)
+    rival_bounds, others = boundaries.rival_bounds(j), (jnp.arange(len(priors)) != j) & (priors > 0)
 
     def on_ratios(levels: Array) -> Array:
         levels = levels + log_priors - log_priors[j]
@@ -142,9 +143,11 @@ def _nearest(problem: _Problem, log_priors: Array, count: int, j: Array) -> tupl
         levels = jnp.where(others & costs.possible[j], jnp.zeros_like(priors), -jnp.inf)[None]
     else:
         # Parts that follow this power of the chances give about their least sum.
-        near = jnp.where(others, jnp.minimum(jnp.nan_to_num(survey(on_ratios(jnp.zeros_like(priors)))), 0), -jnp.inf)
+        near = jnp.where(
+            others, jnp.minimum(jnp.nan_to_num(rival_bounds(on_ratios(jnp.zeros_like(priors)))), 0), -jnp.inf
+        )
         levels = costs.levels(j, others * (normalised(near[None] * (2 / 3))[0] + 0.1 / len(priors)))
-    chances = known(survey(on_ratios(levels)), levels)
+    chances = known(rival_bounds(on_ratios(levels)), levels)
     rivals = lax.top_k(chances.astype(np.float32), count)[1]
     kinds = jnp.arange(len(rivals))[:, None]
     flat = boundaries.laws(j, rivals.ravel(), on_ratios(levels)[kinds, rivals].ravel())
@@ -158,7 +161,7 @@ def _plan(count: int, problem: _Problem) -> tuple[Any, ...]:
     problem = lax.stop_gradient(problem)
     n_classes = len(problem.priors)
     classes = jnp.arange(n_classes, dtype=np.int32)
-    rivals, laws, strays, sizes = lax.map(
+    rivals, laws, uncovered, sizes = lax.map(
         functools.partial(_nearest, problem, safe_log(problem.priors), count), classes
     )
 
@@ -166,19 +169,19 @@ def _plan(count: int, problem: _Problem) -> tuple[Any, ...]:
     whole = log_sum(laws.chances, 2)
     tilted = (whole < 0) & (whole > -jnp.inf)
     used = tilted[..., None] & (laws.chances >= whole[..., None] + np.log(_NEGLIGIBLE).item())
-    strays = jnp.logaddexp(strays, log_sum(jnp.where(used, -jnp.inf, laws.chances), 2))
+    uncovered = jnp.logaddexp(uncovered, log_sum(jnp.where(used, -jnp.inf, laws.chances), 2))
     total = log_sum(jnp.where(used, laws.chances, -jnp.inf), 2)
 
     def padded(table: Array, last: float) -> Array:
         return jnp.pad(table, ((0, 0), (0, 1)), constant_values=last)
 
-    chances, needs = (padded(jnp.minimum(each, 0), 0) for each in (jnp.logaddexp(total, strays), whole))
-    strays = padded(jnp.where(tilted, strays, -jnp.inf), -np.inf)
+    chances, needs = (padded(jnp.minimum(each, 0), 0) for each in (jnp.logaddexp(total, uncovered), whole))
+    uncovered = padded(jnp.where(tilted, uncovered, -jnp.inf), -np.inf)
     stakes = jnp.moveaxis(safe_log(sizes[:, :2] * problem.true_priors[:, None, None]), 1, 0)
-    left_out = log_sum((stakes + strays).reshape(2, -1), 1) - log_sum((stakes + needs).reshape(2, -1), 1)
+    left_out = log_sum((stakes + uncovered).reshape(2, -1), 1) - log_sum((stakes + needs).reshape(2, -1), 1)
     evenly = normalised(jnp.where(needs > -jnp.inf, safe_log(sizes[:, 2]), -jnp.inf))
     shares = _FIGURE_SHARE * normalised(stakes + needs).sum(0) + _EVEN_SHARE / n_classes * evenly
-    kept = padded(jnp.where(tilted, jnp.clip(10 * jnp.exp(strays[:, :-1] / 2), *_OWN_SHARE), 1), 1)
+    kept = padded(jnp.where(tilted, jnp.clip(10 * jnp.exp(uncovered[:, :-1] / 2), *_OWN_SHARE), 1), 1)
     own = (shares * kept).sum(1) + _LEAST_SHARE / n_classes
     shares = jnp.column_stack([(shares * (1 - kept))[:, :-1], own]) / (shares.sum() + _LEAST_SHARE)
 
@@ -187,5 +190,5 @@ def _plan(count: int, problem: _Problem) -> tuple[Any, ...]:
     parts = jnp.where(used, jnp.exp(laws.chances - total[..., None]), 0) * (shares.T[:-1] / class_shares).T[..., None]
     edges = jnp.cumsum(parts.reshape(n_classes, -1), 1).reshape(parts.shape)
     laws = Laws(jnp.where(used, laws.levels, -jnp.inf), edges, jnp.where(used, laws.slopes, 1), laws.normals)
-    bounds = Bounds(-jnp.maximum(terms, terms[:, -1:]), strays, chances, sizes)
+    bounds = Bounds(-jnp.maximum(terms, terms[:, -1:]), uncovered, chances, sizes)
     return class_shares, terms, rivals, laws, bounds, left_out

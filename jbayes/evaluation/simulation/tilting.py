@@ -1,4 +1,4 @@
-"""Where to draw rows so that every action is seen for every class, however rarely the rule takes it.
+"""A defensive mixture of exponential tilts: a proposal under which every action is seen for every class, however rare.
 
 If the rule takes action a although b is better for class j, then some class i that favours a must be likely
 enough: L = log p(x|i) - log p(x|j) passes a threshold. Class j's true density times exp(sL) is again normal, and
@@ -19,8 +19,8 @@ from jbayes.decision.classifier import Classifier
 from jbayes.decision.thresholds import usable_costs
 from jbayes.evaluation.exact.logspace import log_sum
 from jbayes.evaluation.problem import NormalProblem, float64_or_traced, normal_problem, priors_of
-from jbayes.evaluation.simulation.boundaries import chernoff_tilts
 from jbayes.evaluation.simulation.sources import NormalSources, Sources, class_sources
+from jbayes.evaluation.simulation.tail_laws import chernoff_tilts
 
 # The classes' own share of the draws, which grows with the bound on the error.
 _CLASS_SHARE = (0.04, 0.9)
