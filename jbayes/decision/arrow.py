@@ -14,16 +14,27 @@ from jbayes.decision.scoring import Scorer, with_kept
 
 
 class BatchScorer:
-    """A picklable function from a `RecordBatch`, a `Table` or an iterator of them to their scores, of the same kind.
+    """`score` as a picklable function of Arrow batches, which Spark's `mapInArrow` and Ray's `map_batches` take.
 
-    The arguments are those of `score`, and `keep` names columns to pass through. Each batch is judged against
-    `max_missing` by itself, and by default an iterator's are also judged together.
-    Spark's `mapInArrow` and Ray's `map_batches` take it as it is.
+    Args:
+        model: a `Classifier`.
+        outputs: as for `score`.
+        keep: the names of input columns to pass through, ahead of the outputs.
+        policy: as for `score`.
+        outlier_level: as for `score`.
+        max_missing: as for `score`, for each batch. By default an iterator's batches are also judged together.
+        top: as for `score`.
+        reasons: as for `score`.
+        instead_of: as for `score`.
 
-    >>> import jbayes as jb, pyarrow as pa
-    >>> model = jb.Classifier(jb.Gaussian([[4.0], [7.0]], [[1.0]]), classes=["salmon", "bass"], features=["light"])
-    >>> jb.BatchScorer(model, ["label"], keep=["id"])(pa.record_batch({"id": [7], "light": [3.0]})).to_pylist()
-    [{'id': 7, 'label': 'salmon'}]
+    Raises:
+        ValueError: when an output is unknown, or the policy does not suit the model.
+
+    Examples:
+        >>> import jbayes as jb, pyarrow as pa
+        >>> model = jb.Classifier(jb.Gaussian([[4.0], [7.0]], [[1.0]]), classes=["salmon", "bass"], features=["light"])
+        >>> jb.BatchScorer(model, ["label"], keep=["id"])(pa.record_batch({"id": [7], "light": [3.0]})).to_pylist()
+        [{'id': 7, 'label': 'salmon'}]
     """
 
     def __init__(
@@ -42,6 +53,17 @@ class BatchScorer:
         self._scorer = Scorer(model, outputs, policy, outlier_level, max_missing, keep, top, reasons, instead_of)
 
     def __call__(self, batch: Any) -> Any:
+        """Scores some rows.
+
+        Args:
+            batch: a `pyarrow.RecordBatch`, a `pyarrow.Table`, or an iterator of them.
+
+        Returns:
+            The kept columns and the scores, as the same kind of thing.
+
+        Raises:
+            ValueError: when the batch is not Arrow's, or `score` would refuse it.
+        """
         if isinstance(batch, pa.RecordBatchReader) or (isinstance(batch, Iterable) and not is_frame(batch)):
             return self._stream(batch)
         return self._score(batch)[0]
@@ -68,5 +90,12 @@ class BatchScorer:
         return pa.record_batch([column.combine_chunks() for column in table.columns], schema=table.schema), rows
 
     def schema(self, inputs: pa.Schema) -> pa.Schema:
-        """The schema of the results for batches of this schema."""
+        """The schema of the results, which Spark must be told.
+
+        Args:
+            inputs: the schema of the batches.
+
+        Returns:
+            A `pyarrow.Schema`, with the columns in the order that they come.
+        """
         return self(inputs.empty_table()).schema

@@ -10,8 +10,7 @@ from jbayes.arrays import FLOAT32, FLOAT64, host_dtype
 from jbayes.decision.inference import Inference, factors_of, width_of
 from jbayes.decision.model import Model
 from jbayes.decision.outputs import any_needs
-from jbayes.decision.policy import is_large_zero_one, with_reject_row
-from jbayes.decision.precision import suits_float32, weighs_in_float32
+from jbayes.decision.precision import orders_risks_in_float32, scores_in_float32, weighs_in_float32
 from jbayes.decision.sparse import compute_on_sparse
 from jbayes.densities.kernel import CheckedKernel
 from jbayes.engine import plan
@@ -103,9 +102,7 @@ def _float32_will_do(model: Model, outputs: frozenset[str], inputs: Mapping[str,
         wider = "feature_evidence" in outputs or ("action_reasons" in outputs and model.n_classes > 2)
         if factors.evidence is not None and (wider or not weighs_in_float32(factors.evidence, model.n_features)):
             return False
-        # One row of the default loss has all its values.
-        loss = with_reject_row(model.loss[:1] if is_large_zero_one(model.loss) else model.loss, model.reject_cost)
-        return _is_checked(model, outputs, FLOAT32) and suits_float32(kernel, loss)
+        return _is_checked(model, outputs, FLOAT32) and scores_in_float32(kernel) and orders_risks_in_float32(model)
 
     # Narrowing a row's float64 priors or losses could turn a small one into 0.
     return all(rows.dtype != FLOAT64 for rows in inputs.values()) and model.derived(("float32", outputs), for_model)

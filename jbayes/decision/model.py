@@ -7,8 +7,8 @@ from jaxtyping import Float
 
 from jbayes.arrays import AnyArray
 from jbayes.data.schema import Schema
-from jbayes.decision.policy import Calibration, is_keyed, with_reject_row
-from jbayes.decision.profile import Profile
+from jbayes.decision.policy import Calibration, is_keyed, is_large_zero_one, with_reject_row, zero_one_view
+from jbayes.decision.profile import Profile, read_profile
 from jbayes.densities.family import Family
 from jbayes.pytree import Aside, Pytree, Static
 from jbayes.support.labels import Label, as_labels, find_labels, listing
@@ -33,14 +33,17 @@ class Model(Pytree):
 
     @property
     def density(self) -> Any:
+        """The densities `p(x|j)`, as they were given."""
         return self.family.unwrapped
 
     @property
     def n_classes(self) -> int:
+        """The number of classes, C."""
         return len(self.classes)
 
     @property
     def n_features(self) -> int:
+        """The number of features, d, with any that are ignored."""
         return self.family.n_features
 
     @property
@@ -49,7 +52,13 @@ class Model(Pytree):
         return self._cached("used", lambda: np.setdiff1d(np.arange(self.n_features), self.ignored))
 
     def without_ignored(self) -> Self:
-        """The model of the `used` features, which is the one that scores rows."""
+        """The model of the `used` features alone, which is the one that scores rows.
+
+        Returns:
+            A `Classifier` with no feature names; or this one, if it ignores nothing.
+        """
+        if not self.ignored:
+            return self
         return self.derived(
             "without_ignored", lambda: self.replace(density=self.family.marginal(self.used), features=None, ignored=())
         )
@@ -77,22 +86,25 @@ class Model(Pytree):
         )
 
     def replace(self, **changes: Any) -> Self:
-        """A model with some constructor arguments changed. `reject_cost=None` removes the reject action."""
-        arguments = {
-            "density": self.density,
-            "priors": self.priors,
-            "loss": self.loss,
-            "reject_cost": self.reject_cost,
-            "classes": self.classes,
-            "actions": self.loss_actions,
-            "features": self.features,
-            "calibration": self.calibration,
-            "outlier_level": self.outlier_level,
-            "ignored": self.ignored,
-            "missing_shares": self.missing_shares,
-            "profile": self.profile,
-            "codes": self.codes,
-        }
+        """A model with some arguments changed. Nothing is fitted again, and a calibration stays.
+
+        Args:
+            **changes: any arguments of `Classifier`. `reject_cost=None` removes the reject action, and `loss=None`
+                gives 0-1 loss. New `classes` rename the old ones in order.
+
+        Returns:
+            A new `Classifier`.
+
+        Raises:
+            ValueError: when a name is no argument of `Classifier`, or that refuses a value.
+        """
+        fields = super().__getstate__()
+        if changes.keys() == {"profile"}:
+            # Checking all the rest again would slow a small fit.
+            model = object.__new__(type(self))
+            vars(model).update(fields, profile=read_profile(changes["profile"], self.n_classes, self.n_features))
+            return model
+        arguments = {"density": fields.pop("family").unwrapped} | fields | {"actions": self.loss_actions}
         if unknown := [name for name in changes if name not in arguments]:
             raise ValueError(f"cannot replace {listing(unknown)}: the choices are {listing(list(arguments))}")
         if changes.get("classes") is not None:
@@ -110,17 +122,26 @@ class Model(Pytree):
         if changed.density is self.density and changed.ignored == self.ignored:
             return changed
         alike = changed.family.levels == self.family.levels
-        return changed.with_profile(Profile(self.profile.histograms) if alike else None)
+        return changed.replace(profile=Profile(self.profile.histograms) if alike else None)
 
     def with_profile(self, profile: Profile | None) -> Self:
-        """`replace(profile=...)` without the checks, which would slow a small fit."""
-        model = object.__new__(type(self))
-        vars(model).update(self.__getstate__(), profile=profile)
-        return model
+        return self.replace(profile=profile)
 
     def minimum_error(self) -> Self:
-        """The rule that errs least if these densities and priors are true."""
+        """The rule that errs least if these densities and priors are true.
+
+        Returns:
+            A `Classifier` with 0-1 loss, and no reject action, calibration or outlier level.
+        """
         return self.replace(loss=None, reject_cost=None, calibration=None, outlier_level=None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Pickle would write out all C² numbers of the default loss, and the copy would compute with them.
+        return super().__getstate__() | ({"loss": None} if is_large_zero_one(self.loss) else {})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        default = state["loss"] is None
+        vars(self).update(state, loss=zero_one_view(len(state["classes"])) if default else state["loss"])
 
     def __repr__(self) -> str:
         actions = "" if self.actions == self.classes else f", actions=[{listing(self.actions)}]"

@@ -16,6 +16,7 @@ from jbayes.support.reprs import brief
 REJECT = "reject"
 # From so many classes on, the default loss is not written out.
 _MANY_CLASSES = 128
+_LEAST_INCOMPLETE_TEMPERATURE = 0.5
 
 
 def is_keyed(values: Any) -> bool:
@@ -53,7 +54,7 @@ def check_log_priors(logs: np.ndarray, name: str) -> None:
 
 
 @functools.cache
-def _zero_one(n_classes: int) -> np.ndarray:
+def zero_one_view(n_classes: int) -> np.ndarray:
     """1 - I, as a read-only view of one line of numbers."""
     line = (np.arange(2 * n_classes - 1) != n_classes - 1).astype(np.float64)
     return np.lib.stride_tricks.sliding_window_view(line, n_classes)[::-1]
@@ -61,9 +62,13 @@ def _zero_one(n_classes: int) -> np.ndarray:
 
 def is_large_zero_one(loss: Any) -> bool:
     """Whether it is the default loss of many classes, on which nothing needs to spend C² time or memory."""
-    return (
-        isinstance(loss, np.ndarray) and loss.ndim == 2 and len(loss) >= _MANY_CLASSES and loss is _zero_one(len(loss))
-    )
+    large = isinstance(loss, np.ndarray) and loss.ndim == 2 and len(loss) >= _MANY_CLASSES
+    return large and loss is zero_one_view(len(loss))
+
+
+def is_zero_one(loss: AnyArray) -> bool:
+    """Whether it is known to be 1 - I, which a traced loss never is."""
+    return is_large_zero_one(loss) or (not is_traced(loss) and np.array_equal(loss, zero_one_view(loss.shape[-1])))
 
 
 def read_priors(priors: Any, classes: Sequence[Label]) -> AnyArray:
@@ -85,7 +90,7 @@ def read_loss(loss: Any, actions: Any, classes: tuple[Label, ...]) -> tuple[AnyA
     actions = classes if actions is None else as_labels(actions, "actions")
     default = loss is None or (is_large_zero_one(loss) and len(loss) == len(classes))
     if default and actions == classes and len(classes) >= _MANY_CLASSES:
-        return _zero_one(len(classes)), actions
+        return zero_one_view(len(classes)), actions
     if loss is None and actions is classes:
         return read_only(1 - np.eye(len(classes))), actions
     if loss is None:
@@ -128,22 +133,38 @@ def read_reject_cost(cost: Any, classes: Sequence[Label], actions: Sequence[Labe
     return cost
 
 
-_LEAST_INCOMPLETE_TEMPERATURE = 0.5
-
-
 @brief
 @serializable
 class Calibration(NamedTuple):
-    """Makes P(j|x) proportional to exp(log p(x|j) / temperature + offsets[j]) P(j). `offsets` is (C,).
+    """A temperature and class offsets that correct a model's posteriors.
 
-    For a row that lacks a feature, a temperature below 0.5 becomes 0.5, and the offsets shrink in proportion.
+        P(j|x) is proportional to exp(log p(x|j) / temperature + offsets[j]) P(j)
+
+    It changes posteriors, risks and decisions, and not likelihoods. For a row that lacks a feature, a temperature below
+    0.5 becomes 0.5, and the offsets shrink in proportion. `calibrate` fits one.
+
+    Attributes:
+        temperature: a positive number. Above 1 it makes the posteriors less sure.
+        offsets: (C,), which are added to the log odds.
+
+    Examples:
+        >>> import jbayes as jb
+        >>> fish = jb.Classifier(jb.Gaussian([[4.0], [7.0]], [[1.0]]))
+        >>> fish.posterior([4.0]).round(3)
+        array([0.989, 0.011])
+        >>> fish.replace(calibration=jb.Calibration(3.0, [0, 0])).posterior([4.0]).round(3)
+        array([0.818, 0.182])
     """
 
     temperature: AnyArray
     offsets: AnyArray
 
     def softened(self) -> "Calibration":
-        """The one for a row that lacks a feature."""
+        """The calibration that applies to a row that lacks a feature.
+
+        Returns:
+            A `Calibration` whose temperature is at least 0.5.
+        """
         share = incomplete_share(self.temperature)
         return Calibration(self.temperature / share, self.offsets * share)
 

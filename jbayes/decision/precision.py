@@ -4,8 +4,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jbayes.arrays import AnyArray
+from jbayes.decision.model import Model
 from jbayes.decision.outputs import Posterior, any_needs
+from jbayes.decision.policy import is_large_zero_one, with_reject_row
 from jbayes.densities.evidence import EvidenceKernel
 from jbayes.densities.kernel import CheckedKernel
 
@@ -17,12 +18,17 @@ _PER_LOG = 1 / 10
 _LOSS_RANGE = (1e-15, 1e15)
 
 
-def suits_float32(kernel: CheckedKernel, loss: AnyArray) -> bool:
+def orders_risks_in_float32(model: Model) -> bool:
+    """Whether the model's losses are of a size at which float32 keeps the order of the risks."""
+    # One row of the default loss has all its values.
+    loss = with_reject_row(model.loss[:1] if is_large_zero_one(model.loss) else model.loss, model.reject_cost)
+    sizes = abs(np.asarray(loss))
+    return bool(((sizes == 0) | (sizes == np.inf) | ((_LOSS_RANGE[0] < sizes) & (sizes < _LOSS_RANGE[1]))).all())
+
+
+def scores_in_float32(kernel: CheckedKernel) -> bool:
     """Whether a float32 pass would accept most rows. If not, it would only be done twice."""
-    losses = abs(np.asarray(loss))
-    losses = losses[(losses > 0) & (losses < np.inf)]
-    moderate = ((_LOSS_RANGE[0] < losses) & (losses < _LOSS_RANGE[1])).all()
-    return bool(moderate and 2 * kernel.usual_rounding() * np.finfo(np.float32).eps < _LOG_TOLERANCE)
+    return bool(2 * kernel.usual_rounding() * np.finfo(np.float32).eps < _LOG_TOLERANCE)
 
 
 def weighs_in_float32(evidence: EvidenceKernel, n_features: int) -> bool:

@@ -9,12 +9,15 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jbayes.arrays import AnyArray, lift, matmul, namespace, safe_log
-from jbayes.decision.policy import REJECT, is_large_zero_one, read_outlier_level, with_reject_row
+from jbayes.decision.policy import REJECT, is_large_zero_one, is_zero_one, read_outlier_level, with_reject_row
 from jbayes.pytree import Pytree, Static, is_traced
 from jbayes.support.labels import Label
 
 INVALID = -1
-"""The decision for a row that has no posterior."""
+"""The decision for a row that has no posterior: -1.
+
+Such a row holds NaN or infinity, or is impossible under every class. Test for it before you index `actions`.
+"""
 _LEAST_REGRET = 1e-12
 
 
@@ -86,11 +89,7 @@ class ZeroOneRule(Rule):
     @property
     def loss(self) -> Float[Array, "A C"]:
         loss = (jnp.arange(self.n_classes)[:, None] != jnp.arange(self.n_classes)).astype(np.float32)
-        return (
-            loss
-            if self.reject_cost is None
-            else jnp.concatenate([loss, jnp.full((1, self.n_classes), self.reject_cost)])
-        )
+        return jnp.asarray(with_reject_row(loss, self.reject_cost))
 
     def expected(self, weights: Float[Array, "C T"], log_odds: Float[Array, "C T"]) -> Float[Array, "A T"]:
         total = weights.sum(0, keepdims=True)
@@ -145,10 +144,9 @@ class MatrixRule(Rule):
         finite_loss = xp.where(forbidden, 0, loss)
         regret = xp.where(forbidden, 0, finite_loss - loss.min(0))
         regret = regret * _inverse_power_of_two(regret.max((0, 1)))
-        concrete = not is_traced(loss)
         self.finite_loss, self.regret, self.forbidden = finite_loss, regret, forbidden.astype(loss.dtype)
-        self.zero_one = concrete and np.array_equal(loss, 1 - np.eye(loss.shape[1]))
-        self.plain = bool(concrete and not forbidden.any() and ((regret < _LEAST_REGRET).sum(0) == 1).all())
+        self.zero_one = is_zero_one(loss)
+        self.plain = not is_traced(loss) and bool(not forbidden.any() and ((regret < _LEAST_REGRET).sum(0) == 1).all())
 
     def decide(
         self, odds: Float[Array, "C T"], log_odds: Float[Array, "C T"], rechecked: bool = False

@@ -16,7 +16,7 @@ from jbayes.decision.classifier import Classifier
 from jbayes.decision.host import compute_on_host
 from jbayes.decision.monitor import DriftWarning, Monitor
 from jbayes.decision.outputs import OUTPUTS
-from jbayes.decision.policy import REJECT, is_large_zero_one
+from jbayes.decision.policy import REJECT, is_zero_one, read_outlier_level
 from jbayes.decision.row_policy import apply_policy
 from jbayes.decision.rule import INVALID, reject_outliers
 from jbayes.support.labels import as_list, as_names, find_labels, listing
@@ -28,10 +28,42 @@ _FEWEST_CHECKED = 1000
 
 
 class Scores:
-    """The result of `score`: an attribute for each output, which is a NumPy array, or None if it was not asked for.
+    """The result of `score`. Each output is a NumPy array, or None if it was not computed.
 
-    `label` and `top` have the classes' type, and `action` and `reasons` are text. Where a row has none, they hold None,
-    and are then arrays of objects. `moved` names the features that have plainly moved, if `score` has looked.
+    Where a row has no class, action or reason, the array holds None, and so is one of objects.
+
+    Attributes:
+        label: (n,), the class that the action names, in the classes' type.
+        action: (n,), the action's name, as text.
+        decision: (n,), the action's index, or `INVALID`.
+        posterior: (n, C), `P(j|x)`.
+        log_posterior: (n, C), its logarithm.
+        top: (n, k), the most probable classes, in order.
+        top_posterior: (n, k), their posteriors.
+        risk: (n, A), `R(a|x)`.
+        log_likelihood: (n, C), `log p(x|j)`.
+        log_evidence: (n,), `log p(x)`.
+        typicality: (n,), as `Classifier.typicality` gives it.
+        n_missing: (n,), how many features were integrated out.
+        reasons: (n, k), the features that most favour the likeliest class over the next.
+        reason_weights: (n, k), what each adds to those log odds.
+        reason_for: (n,), the likeliest class.
+        reason_against: (n,), the next.
+        action_reasons: (n, k), the features that most favour the action over another.
+        action_reason_weights: (n, k), their weights.
+        action_reason_against: (n,), that other action.
+        outputs: the names of the outputs that `to_arrow` gives.
+        moved: the features that have plainly moved since training, if `score` has checked.
+
+    Examples:
+        >>> import jbayes as jb
+        >>> fish = jb.Classifier(jb.Gaussian([[4.0], [7.0]], [[1.0]]), classes=["salmon", "bass"])
+        >>> scores = jb.score(fish, [[5.5], [8.0]])
+        >>> scores.posterior.round(3)
+        array([[0.5  , 0.5  ],
+               [0.001, 0.999]])
+        >>> scores.to_arrow().column_names
+        ['label', 'posterior_salmon', 'posterior_bass']
     """
 
     moved: tuple[str, ...] = ()
@@ -64,14 +96,24 @@ class Scores:
         return Scores(self._model, self.outputs, arrays)
 
     def computed(self, name: str) -> np.ndarray:
-        """An output as numbers: for one that names classes, actions or features, their indices."""
+        """An output as numbers.
+
+        Args:
+            name: one of `outputs`.
+
+        Returns:
+            Its array. Classes, actions and features come as indices, or `INVALID`; `label` gives the action's.
+        """
         return self._arrays["decision" if OUTPUTS[name].names else name]
 
     def to_arrow(self, *, dictionary: bool = False) -> pa.Table:
-        """A table with columns `label`, `posterior_<class>`, `risk_<action>` and so on.
+        """The outputs as one table, which pandas and Polars can read.
 
         Args:
             dictionary: whether text labels come as dictionary arrays, if there are at most 1,000 different ones.
+
+        Returns:
+            A `pyarrow.Table` with the columns `label`, `posterior_<class>`, `risk_<action>`, `top_1` and so on.
         """
         columns: dict[str, Any] = {}
         for name in self.outputs:
@@ -112,24 +154,20 @@ def _choose_outputs(
             raise ValueError(f"`{name}=` is {count!r}, but must be a number of {example}")
     if outputs is None:
         outputs = ["label", *["action"] * (model.actions != model.classes), "posterior" if top is None else "top"]
-    outputs = [outputs] if isinstance(outputs, str) else list(outputs)
-    if not outputs or not set(outputs) <= set(TABULAR):
+    outputs = list(outputs) if isinstance(outputs, Iterable) and not isinstance(outputs, str) else [outputs]
+    if not outputs or not all(isinstance(name, str) and name in TABULAR for name in outputs):
         raise ValueError(f"outputs are [{listing(outputs)}], but must be one or more of {listing(TABULAR)}")
     leaders = [OUTPUTS[name].leader or name for name in outputs] + ["top"] * bool(top)
     if instead_of is not None:
         leaders.append("action_reasons")
     if reasons is not None and not {"reasons", "action_reasons"} & {*leaders}:
-        leaders += ["reasons", *["action_reasons"] * (loss_by_row or not _takes_likeliest(model))]
+        takes_likeliest = not loss_by_row and model.actions == model.classes and is_zero_one(model.loss)
+        leaders += ["reasons"] if takes_likeliest else ["reasons", "action_reasons"]
     if {"reasons", "action_reasons"} & {*leaders} and min(model.n_classes, len(model.actions)) < 2:
         raise ValueError("reasons need two classes or more, and two actions or more")
     return tuple(
         name for leader in dict.fromkeys(leaders) for name in OUTPUTS if leader in (name, OUTPUTS[name].leader)
     )
-
-
-def _takes_likeliest(model: Classifier) -> bool:
-    zero_one = is_large_zero_one(model.loss) or np.array_equal(model.loss, 1 - np.eye(model.n_classes))
-    return zero_one and model.actions == model.classes
 
 
 def _action_index(model: Classifier, action: Any) -> int | None:
@@ -158,7 +196,7 @@ class Scorer:
         instead_of: Any = None,
     ) -> None:
         model, self.policy = apply_policy(model, policy)
-        outlier_level = model.outlier_level if outlier_level is None else outlier_level
+        outlier_level = model.outlier_level if outlier_level is None else read_outlier_level(outlier_level)
         if outlier_level is not None and REJECT not in model.actions:
             # Only outliers take this action.
             model = model.derived("rejects", functools.partial(model.replace, reject_cost=np.inf))
@@ -226,30 +264,43 @@ def score(
     instead_of: Any = None,
     observed: Any = None,
 ) -> Scores:
-    """Compute `outputs` for every row of an array or a pandas, Polars or Arrow table, in one pass.
+    """Computes some outputs for every row of a table or an array, in one pass.
 
     A null, a NaN or an unseen category is a feature that was not measured, and is integrated out. If there are 1,000
     rows or more and the model has a profile, a `DriftWarning` names any feature that has plainly moved.
 
     Args:
-        data: its columns are matched to the model's features by name. For an (H, W, bands) array the outputs are
-            (H, W) or (H, W, C), and a pixel with no data in any band gets no class.
-        outputs: by default `label` and `posterior`, and `action` too if the actions are not just the classes.
-        policy: `priors`, `loss`, `actions` or `reject_cost`, which may depend on columns as in a policy file.
-        outlier_level: rows whose `typicality` is below it are rejected. By default it is the model's.
-        max_missing: the share of rows that may lack a feature. By default all of 1,000 or more may not.
-        top: how many of the most probable classes the outputs `top` and `top_posterior` list; 5 by default, and at
-            most all. It adds those outputs, and they take the place of the default `posterior`.
+        model: a `Classifier`.
+        data: a pandas, Polars or Arrow table or a dict of columns, which are matched to the features by name; or an
+            array or sparse matrix. For an (H, W, bands) image the outputs are (H, W) or (H, W, C), and a pixel with no
+            data in any band gets no class.
+        outputs: names among the attributes of `Scores`. By default `label` and `posterior`, and `action` too if the
+            actions are not just the classes.
+        policy: a dict of `priors`, `loss`, `actions` or `reject_cost`, in place of the model's. They may depend on
+            columns, as in `load_policy`.
+        outlier_level: rows whose `typicality` is below it are rejected. By default the model's.
+        max_missing: the share of rows that may lack any one feature. By default only a lost feature is refused: one
+            that has at most a tenth of the values that training leads the model to expect.
+        top: how many classes the outputs `top` and `top_posterior` list; 5 by default, and at most all. It adds
+            those outputs, and they take the place of the default `posterior`.
         reasons: how many features the outputs `reasons` and `action_reasons` list; 4 by default. If neither is asked
             for it adds the first, and the second too if the action may be other than the likeliest class.
         instead_of: the action that `action_reasons` compares other actions with, such as "approve". By default that is
             each row's next best. It adds that output.
         observed: for an array, false for the cells, or the pixels, that are missing whatever they hold.
 
-    >>> import jbayes as jb
-    >>> fish = jb.Classifier(jb.Gaussian([[4.0], [7.0]], [[1.0]]), classes=["salmon", "bass"], features=["light"])
-    >>> jb.score(fish, {"id": [1, 2], "light": [3.0, 8.0]}).label
-    array(['salmon', 'bass'], dtype=object)
+    Returns:
+        The `Scores`.
+
+    Raises:
+        ValueError: when a feature's column is absent or is missing too often, an output is unknown, or a row lacks
+            what the policy needs.
+
+    Examples:
+        >>> import jbayes as jb
+        >>> fish = jb.Classifier(jb.Gaussian([[4.0], [7.0]], [[1.0]]), classes=["salmon", "bass"], features=["light"])
+        >>> jb.score(fish, {"id": [1, 2], "light": [3.0, 8.0]}).label
+        array(['salmon', 'bass'], dtype=object)
     """
     scorer = Scorer(model, outputs, policy, outlier_level, max_missing, (), top, reasons, instead_of)
     scores = scorer.run(batch := read_batch(with_observed(data, observed), scorer.schema))

@@ -38,7 +38,7 @@ class _Reduced(NamedTuple):
         relative = not any_needs(outputs, "likelihoods")
 
         def derive() -> _Reduced | None:
-            reduction = (model.without_ignored() if model.ignored else model).family.reduction(dtype, relative)
+            reduction = model.without_ignored().family.reduction(dtype, relative)
             if reduction is None:
                 return None
             stand_in = model.replace(

@@ -15,9 +15,18 @@ from jbayes.support.reprs import brief
 
 @brief
 class Thresholds(NamedTuple):
-    """A two-class rule in terms of the likelihood ratio p(x|0) / p(x|1).
+    """A two-class rule in terms of the likelihood ratio `p(x|0) / p(x|1)`, as `Classifier.thresholds` gives it.
 
-    `cuts` ascend. `actions[i]` is taken between `cuts[i - 1]` and `cuts[i]`, and `decisions[i]` is its index.
+    Attributes:
+        cuts: the ratios at which the action changes, in ascending order.
+        actions: one more than the cuts. `actions[i]` is taken between `cuts[i - 1]` and `cuts[i]`.
+        decisions: the indices of those actions among the model's.
+
+    Examples:
+        >>> import jbayes as jb
+        >>> fish = jb.Classifier(jb.Gaussian([[4.0], [7.0]], [[1.0]]), classes=["salmon", "bass"], reject_cost=0.2)
+        >>> fish.thresholds()
+        Thresholds(cuts=[0.25, 4], actions=['bass', 'reject', 'salmon'], decisions=[1, 2, 0])
     """
 
     cuts: np.ndarray

@@ -22,18 +22,26 @@ _CLEAR_GAIN = 0.1
 
 
 class Posteriors(Family):
-    """C features that are another model's P(j|x): p(x|j) is proportional to x_j / training_priors[j].
+    """Another model's probabilities as a density, which gives that model losses, rejection and prior shift.
 
-    Likelihoods are known only up to a factor that the classes share, so there is no sampler, and a row with a missing
-    cell or one outside 0 to 1 is invalid.
+    The C features are its `P(j|x)`, in the order of the classes:
+
+        p(x|j) is proportional to x[j] / training_priors[j]
+
+    Likelihoods are known only up to a factor that the classes share, so there is no sampler. A row with a missing
+    cell, or one outside 0 to 1, is invalid.
 
     Args:
         training_priors: (C,), the class frequencies that the other model was trained on.
 
-    >>> import jbayes as jb
-    >>> shifted = jb.Classifier(jb.Posteriors([0.5, 0.5]), priors=[0.9, 0.1])
-    >>> shifted.posterior([0.1, 0.9]).round(6)
-    array([0.5, 0.5])
+    Raises:
+        ValueError: when they are not all positive, or do not sum to 1.
+
+    Examples:
+        >>> import jbayes as jb
+        >>> shifted = jb.Classifier(jb.Posteriors([0.5, 0.5]), priors=[0.9, 0.1])
+        >>> shifted.posterior([0.1, 0.9]).round(6)
+        array([0.5, 0.5])
     """
 
     name = "posteriors"

@@ -23,14 +23,30 @@ FORMAT_VERSION = 2
 
 
 def save(model: Classifier, path: str | os.PathLike[str]) -> None:
-    """Write a model, whose densities must be of registered families, to `path`. It appears whole or not at all."""
+    """Writes a model to a safetensors file, which appears whole or not at all.
+
+    Args:
+        model: a `Classifier` whose densities are of built-in or registered families.
+        path: a local path or an object store's address. An existing file is replaced.
+
+    Raises:
+        ValueError: when a density is not registered, the parameters are invalid, or the name ends in `.toml`.
+
+    Examples:
+        >>> import tempfile, jbayes as jb
+        >>> fish = jb.Classifier(jb.Gaussian([[4.0], [7.0]], [[1.0]]), classes=["salmon", "bass"])
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     jb.save(fish, f"{folder}/fish.jbayes")
+        ...     jb.load(f"{folder}/fish.jbayes").classes
+        ('salmon', 'bass')
+    """
     if not isinstance(model, Classifier):
         raise ValueError(f"save takes a Classifier and then a path, not a {type(model).__name__}")
     path = as_path(path)
     if _is_toml(path):
         raise ValueError(f"cannot save as {path}: a .toml model is written by hand, so use a name such as model.jbayes")
-    limits.MODEL_BYTES.check(8 * sum(map(np.size, jax.tree.leaves(model))), "the model takes")
     text, arrays = _stored(model)
+    limits.MODEL_BYTES.check(sum(array.nbytes for array in arrays.values()), "the model takes")
     # A model that an optimiser has made invalid must fail now, and not when it is loaded.
     _build(json.loads(text)["model"], arrays)
     with replacing(path) as temporary:
@@ -58,7 +74,26 @@ def _stored(model: Classifier) -> tuple[str, dict[str, np.ndarray]]:
 
 
 def load(path: str | os.PathLike[str]) -> Classifier:
-    """The model that `save` wrote to `path`, or that it describes if it ends in .toml. No code in it is run."""
+    """Reads a model that `save` wrote, or one written by hand in TOML. No code in the file is run.
+
+    Args:
+        path: a local path or an object store's address. It is read as TOML if it ends in `.toml`.
+
+    Returns:
+        A `Classifier`.
+
+    Raises:
+        ValueError: when the file is damaged, has a newer format, or describes no valid model.
+        FileNotFoundError: when there is no such file. This error is a `ValueError` too.
+
+    Examples:
+        >>> import pathlib, tempfile, jbayes as jb
+        >>> text = 'density = { family = "gaussian", means = [[4], [7]], cov = [[1]] }'
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     _ = (path := pathlib.Path(folder, "fish.toml")).write_text(text)
+        ...     jb.load(path).posterior([5.5])
+        array([0.5, 0.5])
+    """
     path = as_path(path)
     if not path.is_file():
         raise MissingFileError(f"there is no model file {path}")

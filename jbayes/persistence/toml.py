@@ -68,10 +68,6 @@ def checked(table: Any, schema: type[Kind], *within: str) -> Kind:
         raise ValueError("; ".join(_explain(problem, within) for problem in error.errors())) from None
 
 
-def read_config(path: Path, schema: type[Kind]) -> Kind:
-    return checked(read_toml(path), schema)
-
-
 def _explain(problem: Any, within: tuple[str, ...]) -> str:
     key = ".".join(map(str, (*within, *problem["loc"])))
     if problem["type"] == "missing":
@@ -82,14 +78,35 @@ def _explain(problem: Any, within: tuple[str, ...]) -> str:
 
 
 def read_model(path: Path) -> Classifier:
-    return read_config(path, ModelConfig).build()
+    return checked(read_toml(path), ModelConfig).build()
 
 
 def load_policy(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """A policy file, as the `policy` of `score` and `score_files`."""
+    """Reads a TOML file of `priors`, `loss`, `actions` or `reject_cost`.
+
+    A cell of the loss may be `{ column = "amount", times = 0.6, plus = 50 }`. The priors may name a `column`, with
+    the priors for each of its `values`.
+
+    Args:
+        path: a local path or an object store's address.
+
+    Returns:
+        A dict of the keys that the file sets, for the `policy` of `score`, `evaluate` and the like. Those check it
+        against the model.
+
+    Raises:
+        ValueError: when the file is absent, is not TOML, or has another key.
+
+    Examples:
+        >>> import pathlib, tempfile, jbayes as jb
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     _ = (path := pathlib.Path(folder, "policy.toml")).write_text("priors = { good = 0.95, bad = 0.05 }")
+        ...     jb.load_policy(path)
+        {'priors': {'good': 0.95, 'bad': 0.05}}
+    """
     if not (path := as_path(path)).is_file():
         raise ValueError(f"there is no policy file {path}")
     try:
-        return read_config(path, PolicyConfig).options()
+        return checked(read_toml(path), PolicyConfig).options()
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None

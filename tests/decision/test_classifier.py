@@ -109,6 +109,19 @@ def test_discriminants(kind):
     assert_allclose(values, answers(model, x)["log_likelihood"] + np.log(model.priors), atol=1e-10)
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_discriminants_leave_ignored_features_out(kind):
+    model = random_model(kind, ignored=[0, 2], calibration=jb.Calibration(2, offsets := [1, 0, -1]))
+    x, _ = draw(model, 20)
+    quadratic, linear, constant = model.discriminants()
+    values = np.einsum("ni,cij,nj->nc", x, quadratic, x) + x @ linear.T + constant
+    pairs = zip(model.density.means, covariances(model.density), strict=True)
+    logs = [stats.multivariate_normal(mean[1::2], cov[1::2, 1::2]).logpdf(x[:, 1::2]) for mean, cov in pairs]
+    assert_allclose(values, np.transpose(logs) / 2 + offsets + np.log(model.priors), atol=1e-10)
+    with pytest.raises(ValueError, match="ignored feature"):
+        jax.jit(lambda at: model.subset(at))(np.array([0, 1]))
+
+
 def test_thresholds_by_hand(fish):
     cuts, actions, _ = fish.thresholds()
     assert_allclose(cuts, [0.2 * 0.6 / (0.8 * 0.4), 1.8 * 0.6 / (0.2 * 0.4)])
@@ -308,6 +321,8 @@ def test_the_default_loss_of_many_classes_equals_its_matrix(cost, tmp_path):
     jb.save(model, path := tmp_path / "model.jbayes")
     assert path.stat().st_size < 8 * n * n / 10
     assert_array_equal(jb.load(path).loss_matrix, written.loss_matrix)
+    assert len(pickled := pickle.dumps(model)) < 8 * n * n / 10
+    assert pickle.loads(pickled).loss is model.loss
 
 
 @pytest.mark.parametrize("classes", [(), (3,)])

@@ -11,6 +11,7 @@ from scipy import special, stats
 
 import jbayes as jb
 from jbayes.decision.scoring import TABULAR
+from tests.families import PRIORS, log_likelihood, model_of
 from tests.oracles import answers, draw, random_model
 
 MODEL = random_model("qda", 3, 3, features=list("abc"), classes=[10, 20, 30])
@@ -39,6 +40,13 @@ def test_only_what_is_asked_is_computed():
     assert scores.to_arrow().column_names == ["risk_10", "risk_20", "risk_30"]
 
 
+def test_a_frame_of_one_row_that_is_computed_again():
+    """Its results lie both by rows and by columns."""
+    row = np.array([[0.5, np.nan, -1, 2]])
+    expected = special.softmax(log_likelihood("naive", row, row == row) + np.log(PRIORS), 1)
+    assert_allclose(jb.score(model_of("naive"), dict(zip("abcd", row.T, strict=True))).posterior, expected)
+
+
 def test_rejected_and_invalid_rows_have_no_label(fish):
     scores = jb.score(fish, {"lightness": [3, 5.3, np.inf, 9]})
     table = scores.to_arrow()
@@ -56,6 +64,7 @@ def test_rejected_and_invalid_rows_have_no_label(fish):
         ({"a": [1], "b": [1], "c": [1, 2]}, None, "different lengths"),
         (X[:, :2], None, "3 feature"),
         (X, ["probability"], "'probability'"),
+        (X, 5, "outputs are"),
     ],
 )
 def test_bad_input(data, outputs, message):

@@ -34,7 +34,7 @@ _ESTIMATORS: dict[str, Callable[[Any], Imported]] = {
 
 
 def from_sklearn(estimator: Any) -> Classifier:
-    """The classifier that a fitted scikit-learn estimator is: P(j|x) is its `predict_proba`, to 1e-8.
+    """Converts a fitted scikit-learn estimator. The posteriors are its `predict_proba`, to 1e-8.
 
     Args:
         estimator: a `LinearDiscriminantAnalysis`, `QuadraticDiscriminantAnalysis`, `GaussianNB`, `MultinomialNB`,
@@ -42,12 +42,18 @@ def from_sklearn(estimator: Any) -> Classifier:
             min-max or max-abs scalers and then one of those; or a search, such as `GridSearchCV`, that found one.
 
     Returns:
-        A model of the estimator's own input, before any scaler, with its classes, priors and feature names.
+        A `Classifier` of the estimator's own input, before any scaler, with its classes, priors and feature names.
 
-    >>> from sklearn.naive_bayes import GaussianNB
-    >>> fish = from_sklearn(GaussianNB().fit([[3.0], [5.0], [6.0], [8.0]], ["salmon", "salmon", "bass", "bass"]))
-    >>> fish.classes, fish.posterior([5.5]).round(6)
-    (('bass', 'salmon'), array([0.5, 0.5]))
+    Raises:
+        ValueError: when the estimator or a step is of another kind or is not fitted, or when a QDA covariance is too
+            nearly singular to give those posteriors.
+
+    Examples:
+        >>> import jbayes as jb
+        >>> from sklearn.naive_bayes import GaussianNB
+        >>> fish = jb.from_sklearn(GaussianNB().fit([[3], [5], [6], [8]], ["salmon", "salmon", "bass", "bass"]))
+        >>> fish.classes, fish.posterior([5.5]).round(6)
+        (('bass', 'salmon'), array([0.5, 0.5]))
     """
     *scalers, last = steps = _steps(estimator)
     model = _classifier(last)

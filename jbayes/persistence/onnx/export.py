@@ -17,25 +17,32 @@ if TYPE_CHECKING:
 
 
 def to_onnx(model: Classifier, path: str | os.PathLike[str] | None = None, *, missing: bool = False) -> "ModelProto":
-    """An ONNX graph of the whole classifier: its transform, densities, calibration, priors, loss and outlier level.
+    """Exports the whole classifier as an ONNX graph: transform, densities, calibration, priors, loss and outlier level.
 
-    The input `x` is float32, (rows, d), as the array methods take it. The outputs are theirs too: `posterior`, P(j|x),
-    (rows, C); `risk`, R(a|x), (rows, A); and `decision`, the int64 index into `actions` of the least risk. A row with
-    NaN or infinity in a feature that is not ignored, or that no class can produce, gets NaN and the decision -1.
-    The metadata holds `features`, `levels`, `ignored`, `classes`, `actions` and `missing`, each as JSON.
+    The input `x` is float32, (rows, d), as the array methods take it. The outputs are theirs too: `posterior`,
+    (rows, C); `risk`, (rows, A); and `decision`, an int64 index into `actions`. A row with NaN or infinity in a feature
+    that is not ignored, or that no class can produce, gets NaN and the decision -1. The metadata holds `features`,
+    `levels`, `ignored`, `classes`, `actions` and `missing`, each as JSON.
 
     Args:
-        model: of any density whose operations ONNX can express. Others are refused by the operation's name.
-        path: a file to write it to, whole or not at all.
+        model: a `Classifier`, of any density whose operations ONNX can express.
+        path: a file to write the graph to, whole or not at all.
         missing: whether NaN is instead a feature that was not measured, and is integrated out as `score` does.
 
     Returns:
         An `onnx.ModelProto` of opset 17.
 
-    >>> import jbayes as jb
-    >>> fish = jb.Classifier(jb.Gaussian([[4.0], [7.0]], [[1.0]]), classes=["salmon", "bass"])
-    >>> [output.name for output in to_onnx(fish).graph.output]
-    ['posterior', 'risk', 'decision']
+    Raises:
+        ValueError: when the density needs an operation that ONNX lacks, which is named; or when `missing` is set and
+            it cannot integrate features out.
+        ImportError: when the extra `onnx` is not installed.
+
+    Examples:
+        >>> import jbayes as jb, numpy as np, onnxruntime
+        >>> fish = jb.Classifier(jb.Gaussian([[4.0], [7.0]], [[1.0]]), classes=["salmon", "bass"])
+        >>> session = onnxruntime.InferenceSession(jb.to_onnx(fish).SerializeToString())
+        >>> session.run(["decision"], {"x": np.float32([[3], [8], [np.nan]])})[0].tolist()
+        [0, 1, -1]
     """
     # These need the extra.
     from jbayes.persistence.onnx.graph import NotExportableError

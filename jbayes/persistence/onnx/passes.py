@@ -12,9 +12,8 @@ from jaxtyping import Array, Float
 from jbayes.arrays import FLOAT32, FLOAT64, cast
 from jbayes.decision.inference import Factors, Inference, factors_of
 from jbayes.decision.model import Model
-from jbayes.decision.precision import suits_float32
+from jbayes.decision.precision import orders_risks_in_float32
 from jbayes.decision.rule import INVALID, reject_outliers
-from jbayes.densities.kernel import CheckedKernel
 from jbayes.persistence.onnx.tiles import Pass
 from jbayes.support.labels import level_values, listing
 
@@ -26,7 +25,7 @@ _FEW_HOLES = (2, 8, 32)
 
 def passes_of(model: Model, missing: bool) -> Iterator[Pass]:
     """For rows of all the model's features. With `missing`, NaN is integrated out."""
-    used, scoring = model.used, model.without_ignored() if model.ignored else model
+    used, scoring = model.used, model.without_ignored()
     rounded, errors = _rounded_levels(model)
     d = len(used)
 
@@ -55,9 +54,7 @@ def passes_of(model: Model, missing: bool) -> Iterator[Pass]:
     def width(holes: int) -> int:
         return factors_of(scoring, _DECIDING, FLOAT64, holes).width
 
-    # float32 keeps the order of risks only for losses of a moderate size.
-    moderate = suits_float32(CheckedKernel(), model.loss_matrix)
-    quick = make(functools.partial(_quick, FLOAT32 if moderate else FLOAT64))
+    quick = make(functools.partial(_quick, FLOAT32 if orders_risks_in_float32(model) else FLOAT64))
     # A user's loop might never end on a row that is not finite.
     if "while[" not in str(jax.make_jaxpr(quick.function)(*quick.parameters, np.zeros(model.n_features, FLOAT32))):
         yield quick
