@@ -23,8 +23,9 @@ from jbayes.densities.gaussian import Gaussian
 from jbayes.densities.kernel import Kernel
 from jbayes.densities.normal import kernels
 from jbayes.densities.normal.conditionals import Complete
+from jbayes.densities.normal.factored import Factored
 from jbayes.densities.normal.marginals import HALF_LOG_2PI, DiagonalMarginal
-from jbayes.densities.normal.sparse import Precision, reduce_normal
+from jbayes.densities.normal.sparse import reduce_normal
 from jbayes.densities.reductions import Reduction
 from jbayes.densities.registry import register
 from jbayes.densities.sampling import draw_normal
@@ -66,11 +67,15 @@ class DiagonalGaussian(Family):
         check_not_stacked(self.variances, 2, "variances")
         return lift(self.means, self.variances)
 
+    def _log_normalisers(self) -> AnyArray:
+        xp, _, variances = self._parameters()
+        return -(0.5 * xp.log(variances) + HALF_LOG_2PI).sum(1)
+
     def make_kernel(self, dtype: np.dtype, relative: bool, missing: int) -> Kernel:
-        xp, means, variances = self._parameters()
+        _, means, variances = self._parameters()
         if missing:
             return DiagonalMarginal(means, variances, dtype)
-        constants = -(0.5 * xp.log(variances) + HALF_LOG_2PI).sum(1)
+        constants = self._log_normalisers()
         return kernels.Diagonal(means, variances, constants - constants.max() if relative else constants, dtype)
 
     def make_evidence(self, dtype: np.dtype, missing: int, groups: Groups) -> EvidenceKernel | None:
@@ -78,7 +83,8 @@ class DiagonalGaussian(Family):
         return Complete.of_independent(self.kernel(dtype, False, missing), means, variances, dtype, groups)
 
     def reduction(self, dtype: np.dtype, relative: bool) -> Reduction | None:
-        return reduce_normal(self.means, Precision.independent(self._parameters()[2]), dtype, relative)
+        precision = Factored.diagonal(1 / self._parameters()[2])
+        return reduce_normal(self.means, precision, self._log_normalisers(), dtype, relative)
 
     def sample(self, key: Array, y: Int[Array, " n"]) -> Float[Array, "n d"]:
         return draw_normal(key, self.means, self.deviations(), y)

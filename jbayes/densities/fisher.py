@@ -10,7 +10,7 @@ from jbayes.arrays import AnyArray, matmul
 from jbayes.densities.family import Family
 from jbayes.densities.gaussian import Gaussian
 from jbayes.densities.low_rank import LowRankGaussian
-from jbayes.densities.normal.spread import Spread
+from jbayes.densities.normal.factored import Factored
 from jbayes.densities.projected import Projected
 from jbayes.densities.transformed import Transformed
 
@@ -21,10 +21,10 @@ _LEAST_PRIOR = 1e-12
 class Sphering(NamedTuple):
     """A map T = `mixing` `scales` after which the pooled covariance is I.
 
-    For a low-rank covariance the first factor is I - `mixing` `mixing`'.
+    `mixing` is a whitening matrix, with no `scales`; or for a low-rank covariance, a symmetric `Factored` one.
     """
 
-    mixing: AnyArray
+    mixing: Any
     scales: Float[AnyArray, "d 1"] | None
 
     @staticmethod
@@ -33,17 +33,18 @@ class Sphering(NamedTuple):
             return Sphering(pooled.factors()[1], None)
         scales = pooled.variances[:, None] ** -0.5
         basis, values, _ = np.linalg.svd(pooled.factors * scales, full_matrices=False)
-        return Sphering(basis * np.sqrt(1 - (1 + values**2) ** -0.5), scales)
-
-    def _mixed(self, columns: AnyArray) -> AnyArray:
-        return columns - matmul(self.mixing, matmul(self.mixing.T, columns))
+        return Sphering(Factored.of(basis[None] * np.sqrt(1 - (1 + values**2) ** -0.5), 1.0, sign=-1), scales)
 
     def __call__(self, columns: Float[AnyArray, "... d k"]) -> Float[AnyArray, "... d k"]:
-        return matmul(self.mixing, columns) if self.scales is None else self._mixed(self.scales * columns)
+        if self.scales is None:
+            return matmul(self.mixing, columns)
+        return self.mixing.times(self.scales * columns).reshape(columns.shape)
 
     def axes(self, directions: Float[AnyArray, "... d k"]) -> Float[AnyArray, "... d k"]:
         """T' `directions`: the weights of the features that give these directions among the sphered ones."""
-        return matmul(self.mixing.T, directions) if self.scales is None else self.scales * self._mixed(directions)
+        if self.scales is None:
+            return matmul(self.mixing.T, directions)
+        return self.scales * self.mixing.times(directions).reshape(directions.shape)
 
 
 class Sphered(NamedTuple):
@@ -52,12 +53,13 @@ class Sphered(NamedTuple):
     means: Float[AnyArray, "d C"]
     priors: Float[AnyArray, " C"]
     sphering: Sphering
-    spread: Spread | None
+    # The classes' covariances, unless they are all the same.
+    spread: Factored | None
 
     @staticmethod
     def of(normals: Any, priors: np.ndarray) -> "Sphered":
-        pooled, spread = _pooled(normals, priors), Spread.of(normals)
-        shared = all(own is None or (own == own[0]).all() for own in spread)
+        pooled, spread = _pooled(normals, priors), Factored.covariances(normals)
+        shared = all((own == own[0]).all() for own in (spread.roots, spread.added))
         sphering = Sphering.of(pooled)
         return Sphered(sphering((normals.means - pooled.means).T), priors, sphering, None if shared else spread)
 
@@ -68,19 +70,18 @@ class Sphered(NamedTuple):
 
     def along(self, directions: Float[AnyArray, "d k"]) -> tuple[AnyArray, AnyArray]:
         """The classes' means and covariances along these directions."""
-        shared = self.spread is None
-        cov = matmul(directions.T, directions) if shared else self.spread.along(self.sphering.axes(directions))  # type: ignore[union-attr]
+        spread = self.spread
+        cov = matmul(directions.T, directions) if spread is None else spread.along(self.sphering.axes(directions))
         return matmul(self.means.T, directions), cov
 
 
 def _pooled(normals: Any, priors: np.ndarray) -> Gaussian | LowRankGaussian:
     """One class, with the mean of the means and that of the covariances."""
-    centre, (factors, variances) = (priors @ normals.means)[None], Spread.of(normals)
-    if variances is None:
+    centre, own = (priors @ normals.means)[None], Factored.covariances(normals)
+    if not own.added.any():
         return Gaussian(centre, normals.cov if normals.shared else np.tensordot(priors, normals.cov, 1))
-    shares = priors if len(variances) > 1 else np.ones(1)
-    joined = np.zeros((normals.n_features, 1)) if factors is None else np.hstack(factors * shares[:, None, None] ** 0.5)
-    return LowRankGaussian(centre, joined, shares @ variances)
+    own = own.mixed(np.arange(len(own))[None], priors) if len(own) > 1 else own
+    return LowRankGaussian(centre, own.roots[0] if own.roots.size else np.zeros((normals.n_features, 1)), own.added[0])
 
 
 def project_family(family: Family, used: np.ndarray, priors: np.ndarray, choose: Callable[[Sphered], Any]) -> Family:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, dataclass_transform
@@ -124,6 +124,9 @@ class Fitter:
                 continue
             if isinstance(value, jax.Array | np.ndarray) and not value.shape:
                 value = vars(self)[name] = value.item()
+            if isinstance(value, Iterator):
+                # It could be read only once.
+                value = vars(self)[name] = tuple(value)
             if not own.test(value):
                 raise ValueError(f"{name} is {value!r}, but must be {own.wanted}")
 

@@ -20,8 +20,10 @@ from jbayes.densities.family import (
 from jbayes.densities.kernel import Kernel
 from jbayes.densities.normal import kernels
 from jbayes.densities.normal.conditionals import Conditionals, conditionals
+from jbayes.densities.normal.em import measure_rows
+from jbayes.densities.normal.factored import Factored
 from jbayes.densities.normal.marginals import HALF_LOG_2PI, full_marginal, measure_row
-from jbayes.densities.normal.sparse import Precision, reduce_normal
+from jbayes.densities.normal.sparse import reduce_normal
 from jbayes.densities.reductions import Reduction
 from jbayes.densities.registry import register
 from jbayes.densities.sampling import draw_normal
@@ -36,6 +38,8 @@ _LEAST_UNEXPLAINED_SHARE = 1e-14
 # The linear form's terms grow as the squared distance between the means, and cancel between two classes
 # that lie together far from a third. Past this rounding error the distances are computed instead.
 _MOST_LINEAR_ROUNDING = {4: 1e-2, 8: 1e-11}
+# NumPy whitens an incomplete row again for each class, where the kernel of a shared covariance does so once.
+_MOST_WHITENED_CLASSES = 10
 
 
 @brief
@@ -83,9 +87,13 @@ class Gaussian(Family):
         return log_normaliser - squared / 2
 
     def log_prob_on_host(self, x: Float[np.ndarray, "n d"]) -> Float[np.ndarray, "C n"] | None:
-        if np.isnan(x).any():
-            return None
         means, whitening = np.asarray(self.means, np.float64), np.asarray(self.factors()[1])
+        if np.isnan(x).any():
+            if self.shared and self.n_classes > _MOST_WHITENED_CLASSES:
+                return None
+            cov = np.asarray(self.cov, np.float64).reshape(-1, *self.cov.shape[-2:])
+            squared, log_normalisers = measure_rows(x, means, cov)
+            return log_normalisers - squared / 2
         if self.shared:
             white = whitening @ (x - means[0]).T
             gaps = (white - mean[:, None] for mean in (means - means[0]) @ whitening.T)
@@ -135,7 +143,10 @@ class Gaussian(Family):
         return conditionals(self.distance_kernel(dtype, False, missing), means, cov, whitening, dtype, missing, groups)
 
     def reduction(self, dtype: np.dtype, relative: bool) -> Reduction | None:
-        return reduce_normal(self.means, Precision.full(self.factors()[1]), dtype, relative) if self.shared else None
+        if not self.shared:
+            return None
+        precision = Factored.of(self.factors()[1].T[None])
+        return reduce_normal(self.means, precision, self._log_normalisers(), dtype, relative)
 
     def sample(self, key: Array, y: Int[Array, " n"]) -> Float[Array, "n d"]:
         return draw_normal(key, self.means, self.roots(), y)

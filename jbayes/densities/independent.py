@@ -132,12 +132,12 @@ class Independent(Family):
         return jnp.concatenate(drawn, axis=1, dtype=traced_dtype(*drawn))[:, self._feature_order()]
 
     def marginal(self, indices: Int[AnyArray, " k"]) -> "Independent":
-        kept, parts, columns = concrete_indices(indices, self), [], []
+        kept, parts, columns = {feature: at for at, feature in enumerate(concrete_indices(indices, self))}, [], []
         for part, group in zip(self.families, self.columns, strict=True):
             if own := [position for position, feature in enumerate(group) if feature in kept]:
                 whole = len(own) == len(group)
                 parts.append(part if whole else part.marginal(np.array(own)))
-                columns.append([kept.index(group[position]) for position in own])
+                columns.append([kept[group[position]] for position in own])
         return Independent(parts, columns)
 
     def support(self) -> Float[np.ndarray, "n d"]:

@@ -24,9 +24,9 @@ from jbayes.densities.gaussian import Discriminants, Gaussian
 from jbayes.densities.kernel import Kernel
 from jbayes.densities.normal import woodbury
 from jbayes.densities.normal.conditionals import LowRank
+from jbayes.densities.normal.factored import Factored
 from jbayes.densities.normal.kernels import centred
-from jbayes.densities.normal.marginals import HALF_LOG_2PI
-from jbayes.densities.normal.sparse import Precision, reduce_normal
+from jbayes.densities.normal.sparse import reduce_normal
 from jbayes.densities.reductions import Reduction
 from jbayes.densities.registry import register
 from jbayes.densities.sampling import standard_normals
@@ -74,16 +74,18 @@ class LowRankGaussian(Family):
     def cov(self) -> Float[AnyArray, "... d d"]:
         """Formed each time that it is read."""
         limits.MODEL_BYTES.check(8 * self.variances.size * self.n_features, "the covariances would take")
-        cov = matmul(self.factors, self.factors.mT)
-        if is_traced(cov, self.variances):
-            return cov + self.variances[..., None] * np.eye(self.n_features, dtype=bool)
-        cov = np.require(cov, requirements="W")
-        np.einsum("...ii->...i", cov)[...] += self.variances
-        return cov
+        cov = Factored.covariances(self).written_out()
+        return cov[0] if self.shared else cov
 
     def log_prob(self, x: Float[Array, " d"], observed: Any = True) -> Float[Array, " C"]:
         kernel = self.kernel(x.dtype, False, 0 if observed is True else self.n_features)
         return kernel(x[None], jnp.broadcast_to(observed, x.shape)[None])[:, 0]
+
+    def log_prob_on_host(self, x: Float[np.ndarray, "n d"]) -> Float[np.ndarray, "C n"] | None:
+        # The kernels are quicker for complete rows, and keep more digits for those that lack most features.
+        if not 0 < np.isnan(x).sum(1).max(initial=0) <= self.n_features / 2:
+            return None
+        return woodbury.log_densities(x, np.asarray(self.means, np.float64), self.precision())
 
     def as_gaussian(self) -> Gaussian | None:
         small = self.n_features <= _MOST_WRITTEN_OUT
@@ -119,7 +121,10 @@ class LowRankGaussian(Family):
         return LowRank(self.kernel(dtype, False, missing), centre, None, offsets, self.precision())
 
     def reduction(self, dtype: np.dtype, relative: bool) -> Reduction | None:
-        return reduce_normal(self.means, Precision.low_rank(self.precision()), dtype, relative) if self.shared else None
+        if not self.shared:
+            return None
+        precision = self.precision()
+        return reduce_normal(self.means, precision.factored(), precision.log_normalisers(), dtype, relative)
 
     def sample(self, key: Array, y: Int[Array, " n"]) -> Float[Array, "n d"]:
         d, rank = self.factors.shape[-2:]
@@ -140,17 +145,13 @@ class LowRankGaussian(Family):
         limits.MODEL_BYTES.check(8 * self.variances.size * self.n_features, "the quadratic terms would take")
         (xp, means), precision, d = lift(self.means, self.factors)[:2], self.precision(), self.n_features
         scores, rest = precision.split(means[None] if self.shared else means[:, None])
-        axes = precision.axes() * precision.scales.mT
-        quadratic = matmul(axes, axes.mT / 2)
-        if xp is np:
-            np.einsum("...ii->...i", quadratic)[...] -= precision.scales[:, 0] ** 2 / 2
-        else:
-            quadratic -= precision.scales**2 / 2 * np.eye(d, dtype=bool)
+        quadratic = precision.factored().written_out()
+        quadratic *= -0.5
         squared = ((scores**2).sum(-1) + (rest**2).sum(-1)).ravel()
         return Discriminants(
             quadratic=xp.broadcast_to(quadratic, (self.n_classes, d, d)),
             linear=(rest * precision.scales).reshape(means.shape),
-            constant=precision.half_log_determinants() - d * HALF_LOG_2PI - squared / 2,
+            constant=precision.log_normalisers() - squared / 2,
         )
 
     def deviations(self) -> Float[AnyArray, "C d"]:

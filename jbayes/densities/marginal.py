@@ -11,9 +11,10 @@ from jaxtyping import Array, Float, Int
 from jbayes.arrays import AnyArray
 from jbayes.densities.discrete import level_grid
 from jbayes.densities.evidence import Evidence, EvidenceKernel, Groups
-from jbayes.densities.family import Family, concrete_indices
+from jbayes.densities.family import Density, Family, concrete_indices
 from jbayes.densities.kernel import Kernel, Observed
 from jbayes.densities.registry import register
+from jbayes.densities.user import as_family
 from jbayes.pytree import Static
 from jbayes.support.labels import Levels, feature_indices
 
@@ -25,7 +26,11 @@ class Marginal(Family):
     density: Family
     indices: Static[tuple[int, ...]]
 
-    def __init__(self, density: Family, indices: Iterable[int]) -> None:
+    def __init__(self, density: Density, indices: Iterable[int]) -> None:
+        if not (density := as_family(density)).offers("observed"):
+            raise ValueError(
+                f"{type(density.unwrapped).__name__} takes no `observed` mask, so no feature can be left out"
+            )
         kept = tuple(feature_indices(indices, None, density.n_features))
         if not kept or len(set(kept)) < len(kept):
             raise ValueError(f"indices are {list(kept)}, but must name one feature or more, each once")
@@ -46,13 +51,16 @@ class Marginal(Family):
     @property
     def _places(self) -> tuple[int, ...]:
         """Where each of the density's features is in a row, or -1."""
-        return tuple(self.indices.index(i) if i in self.indices else -1 for i in range(self.density.n_features))
+        places = {feature: place for place, feature in enumerate(self.indices)}
+        return tuple(places.get(feature, -1) for feature in range(self.density.n_features))
 
     def log_prob(self, x: Float[Array, " d"], observed: Any = True) -> Float[Array, " C"]:
         return self.density.log_prob(*_widened(x, observed, self._places))
 
     def offers(self, capability: str) -> bool:
-        return self.density.offers(capability)
+        if capability == "support" and not self.density.offers("single_features"):
+            return False
+        return capability == "marginal" or self.density.offers(capability)
 
     def make_kernel(self, dtype: np.dtype, relative: bool, missing: int) -> Kernel:
         return _MarginalKernel(self.density.kernel(dtype, relative, self.density.n_features), self._places)
@@ -71,7 +79,11 @@ class Marginal(Family):
         return Marginal(self.density, [self.indices[index] for index in concrete_indices(indices, self)])
 
     def support(self) -> Float[np.ndarray, "n d"]:
-        return level_grid(self.levels)
+        if not self.offers("support"):
+            raise self._lacks("support")
+        return (
+            level_grid(self.levels) if all(self.levels) else np.unique(self.density.support()[:, self.indices], axis=0)
+        )
 
     def _details(self) -> tuple[str, ...]:
         return (f"of a {type(self.density).__name__}",)

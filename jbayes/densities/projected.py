@@ -12,7 +12,7 @@ from jbayes.densities.family import Covariance, Family, Location, ParameterTable
 from jbayes.densities.gaussian import Gaussian
 from jbayes.densities.kernel import Kernel, Observed
 from jbayes.densities.low_rank import LowRankGaussian
-from jbayes.densities.normal.spread import Spread
+from jbayes.densities.normal.factored import Factored
 from jbayes.densities.reductions import Reduction
 from jbayes.densities.registry import register
 from jbayes.densities.transformed import Transformed
@@ -59,7 +59,7 @@ class Projected(Family):
             raise ValueError(f"axes must have shape {(d, k)} and any cov {(n_classes, k, k)}, to match the rest")
         if not is_traced(self.means, self.axes, background, self.cov):
             try:
-                Gaussian(self.means, Spread.of(background).along(self.axes))
+                Gaussian(self.means, Factored.covariances(background).along(self.axes))
             except ValueError:
                 raise ValueError("the columns of axes must be independent") from None
             self.on_axes()
@@ -69,7 +69,7 @@ class Projected(Family):
         return self.axes.shape[-2]
 
     def _background_on_axes(self) -> Float[AnyArray, "k k"]:
-        return Spread.of(self.background).along(lift(self.axes)[1])
+        return Factored.covariances(self.background).along(lift(self.axes)[1])
 
     def on_axes(self) -> Gaussian:
         """The classes' densities of z."""
@@ -95,7 +95,7 @@ class Projected(Family):
         background, own = self.background, self._background_on_axes()
         whitening = cholesky_and_inverse(own)[1]
         # The regression of x on z.
-        slopes = matmul(Spread.of(background).times(lift(self.axes)[1])[0], matmul(whitening.T, whitening))
+        slopes = matmul(Factored.covariances(background).times(lift(self.axes)[1])[0], matmul(whitening.T, whitening))
         means = background.means + matmul(self.means, slopes.T)
         if self.cov is None:
             return type(background)(**background.arguments() | {"means": means})

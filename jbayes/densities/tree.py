@@ -40,7 +40,8 @@ class Forest(NamedTuple):
 
     def linked(self) -> list[int]:
         """Those of `order` that have a parent or a child."""
-        return [i for i in self.order() if self.parents[i] >= 0 or i in self.parents]
+        parents = set(self.parents)
+        return [i for i in self.order() if self.parents[i] >= 0 or i in parents]
 
     def sum_out(
         self, tables: Sequence[AnyArray] | Mapping[int, AnyArray], evidence: dict[int, Float[AnyArray, "#C L T"]]

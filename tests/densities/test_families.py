@@ -172,6 +172,12 @@ def test_typicality_is_the_tail_of_the_distance():
         model_of("poisson").typicality(x)
 
 
+def test_a_marginal_lists_its_own_rows():
+    p = np.array([[0.1, 0.3, 0.5], [0.7, 0.4, 0.2]])
+    assert jb.Marginal(jb.Bernoulli(p), [2, 0]).support().tolist() == [[0, 0], [0, 1], [1, 0], [1, 1]]
+    assert not jb.Marginal(jb.Multinomial([[0.2, 0.3, 0.5]], 3), [0, 1]).offers("support")
+
+
 def test_outliers_are_rejected(fish):
     x = [[4.0], [4 - 3.2], [4 - 3.4], [np.inf], [30.0]]
     assert_array_equal(fish.decide(x, outlier_level=0.001), [0, 0, 2, jb.INVALID, 2])
@@ -191,6 +197,7 @@ def test_outliers_are_rejected(fish):
         (lambda: jb.StudentT([[0]], [[-1]], 3), r"scale\[0, 0\] is -1"),
         (lambda: jb.GaussianMixture([[1]], [[0]], [[1]]), "shapes"),
         (lambda: jb.KernelDensity([[[0]]], 0), "bandwidth is 0"),
+        (lambda: jb.Marginal(jb.Transformed(jb.Poisson([[1]]), jb.Projection([[1], [2]])), [0]), "no `observed` mask"),
         (lambda: jb.Independent([jb.Poisson([[1]]), jb.Poisson([[1], [2]])]), "same"),
         (lambda: jb.Independent([jb.Poisson([[1]])] * 2, [[0], [0]]), "share out 0 to 1"),
     ],

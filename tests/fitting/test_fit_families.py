@@ -178,6 +178,10 @@ def test_bad_input(x, density, options, message):
         jb.fit(x, None if isinstance(x, jb.Moments) else Y, density, **options)
 
 
+def test_an_option_may_be_an_iterator():
+    assert jb.fit(X, Y, "mixture", components=iter([2]), shrinkage=0.1).density.weights.shape == (3, 2)
+
+
 def test_a_misspelt_option():
     with pytest.raises(TypeError, match="'shrink'"):
         jb.fit(X, Y, "qda", shrink=0.1)

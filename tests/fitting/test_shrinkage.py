@@ -52,7 +52,7 @@ def learning_curve(x, y, density, sizes, seeds):
 @pytest.mark.parametrize("density", ["lda", "qda"])
 def test_more_rows_never_hurt_much(density):
     curve = learning_curve(*CANCER, density, [5, 10, 15, 16, 17, 30, 31, 32, 60, 90, 120, 150], 6)
-    assert (curve - np.minimum.accumulate(curve)).max() < 0.05
+    assert (curve - np.minimum.accumulate(curve)).max() < 0.03
     assert curve.max() < 0.13
 
 
@@ -81,6 +81,28 @@ def test_the_amount_falls_smoothly_to_the_textbook_estimate(density, enough):
     own = np.array([np.cov(x[: 2 * enough][label::2].T) for label in (0, 1)])
     model = jb.fit(x[: 2 * enough], y[: 2 * enough], density)
     assert_allclose(model.density.cov, own.mean(0) if density == "lda" else own, rtol=1e-12)
+
+
+@pytest.mark.parametrize(("d", "enough"), [(15, 90), (25, 250), (30, 300)])
+def test_more_features_need_more_rows_each(d, enough):
+    x, y = blobs(2 * enough, d)
+    assert fit(x[2:], y[2:], "qda", profile=False)[1].shrinkage.all()
+    assert_allclose(jb.fit(x, y, "qda", profile=False).density.cov, [np.cov(x[j::2].T) for j in (0, 1)], 0, 1e-13)
+
+
+@pytest.mark.parametrize(("density", "rows"), [("lda", 15), ("qda", 30)])
+def test_twice_the_rows_lower_the_log_loss(density, rows):
+    """From two rows a feature to four, with 30 correlated features."""
+    x, y = blobs(4000, 30)
+    x = np.cumsum(x - 0.8 * y[:, None], 1)
+
+    def log_loss(each, seed):
+        own = first_rows(y[:2000], each, seed)
+        logs = fit(x[own], y[own], density, profile=False)[0].density.log_prob_on_host(x[2000:])
+        return -special.log_softmax(logs, 0)[y[2000:], np.arange(2000)].mean()
+
+    few, more = (np.mean([log_loss(times * rows, seed) for seed in range(6)]) for times in (2, 4))
+    assert more < few
 
 
 def test_a_class_with_one_more_row_is_treated_alike():

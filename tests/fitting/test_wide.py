@@ -193,6 +193,8 @@ def test_likelihoods_and_typicality_against_scipy(density, n_holes):
     for row, seed in zip(new, range(6), strict=True):
         row[np.random.default_rng(seed).permutation(60)[:n_holes]] = np.nan
     found, scales = jb.score(model, new, ["log_likelihood", "typicality"]), model.density.deviations()[0]
+    if 0 < n_holes <= 30:
+        assert_allclose(model.density.log_prob_on_host(new).T, found.log_likelihood, rtol=1e-9)
     covs = np.broadcast_to(model.density.cov / scales / scales[:, None], (3, 60, 60))
     for index, row in enumerate(new):
         seen, tails = ~np.isnan(row), []

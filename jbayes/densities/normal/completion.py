@@ -6,11 +6,15 @@ are added. At that fixed point each column z of deviations has the least z' inv(
 Gram matrix of the rows. Solving that for a column's few holes takes a few steps, where EM's own would take hundreds.
 """
 
+import dataclasses
 from collections.abc import Callable
 
 import numpy as np
 
-from jbayes.data.moments import KeptRows
+from jbayes.data.moments import KeptRows, Moments, is_wide, moments_of_rows
+from jbayes.data.summary import Summary
+from jbayes.densities.normal.covariances import Estimated, Rows, pooled_amounts
+from jbayes.densities.normal.spanned import Spanned
 from jbayes.engine.workers import spans
 
 _MOST_STEPS = 100
@@ -18,6 +22,44 @@ _MOST_STEPS = 100
 _CONVERGED = 0.02
 _STEADYING = 1e-9
 _BLOCK_NUMBERS = 1 << 21
+
+
+def completed_moments(
+    summary: Summary, marginals: Moments, start: Estimated, amount: float | np.ndarray | None, weak: np.ndarray
+) -> Moments | None:
+    """The moments of all rows with their holes filled in, if the features outnumber them."""
+    complete = summary.moments.rows
+    if complete is None or not is_wide(len(complete.x) + summary.moments.n_incomplete, complete.x.shape[1]):
+        return None
+    x, weights, codes = map(np.concatenate, zip(complete, summary.incomplete_rows(), strict=True))
+    if not Spanned.applies(marginals, len(x)):
+        return None
+    holes, varies, scales = np.isnan(x), marginals.squares > 0, np.sqrt(start.target)
+    constant = ~varies & ((marginals.feature_counts > 0) | ~varies.any(0) | (np.bincount(codes) == 1)[:, None])
+    unknown, rows = holes & ~constant[codes], Rows.of(marginals, varies.any(0))
+    z = start.means[codes]
+    np.subtract(x, z, out=z)
+    z /= scales
+    z[holes] = 0
+
+    def amounts(standard: np.ndarray) -> tuple[float, float]:
+        return pooled_amounts(standard, rows, weak.all())[:2] if amount is None else (float(np.mean(amount)),) * 2
+
+    if amount is None or np.any(amount):
+        fill_holes(KeptRows(z, weights, codes), unknown, amounts)
+    at, features = np.divmod(np.flatnonzero(holes), x.shape[1])
+    x[at, features] = start.means[codes[at], features] + z[at, features] * scales[features]
+    filled = moments_of_rows(KeptRows(x, weights, codes), marginals.classes, summary.moments.pooled)
+    return filled.with_constants(constant).replace(resolution=marginals.resolution)
+
+
+def with_hidden_variance(found: Estimated, marginals: Moments) -> Estimated:
+    """Each hole varies about its conditional mean by the diagonal part of the covariance, which so adds to itself."""
+    if not isinstance(found.cov, Spanned):
+        return found
+    lacking = 1 - marginals.feature_counts.sum(0) / marginals.counts.sum()
+    kept = (1 - found.shrinkage.max()) * lacking * marginals.squares.any(0)
+    return found._replace(cov=dataclasses.replace(found.cov, added=found.cov.added / (1 - kept)))
 
 
 def fill_holes(deviations: KeptRows, unknown: np.ndarray, amounts: Callable[[np.ndarray], tuple[float, float]]) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from jbayes.arrays import AnyArray, divide, lift, namespace, traced_dtype
 from jbayes.data.moments import Moments
 from jbayes.densities.normal.rank import clearly_regular, is_singular, negligible, redundant, spectrum
-from jbayes.densities.normal.shrinkage import FADE, fade, fade_together, pooling_strength, ridge_prior
+from jbayes.densities.normal.shrinkage import ample_rows, fade, fade_together, pooling_strength, ridge_prior
 from jbayes.densities.normal.spanned import Spanned, diagonal_like, standardised, whitened, with_features
 from jbayes.pytree import is_traced
 
@@ -101,7 +101,7 @@ def estimate(
         cov = _with_pooling(own, pooled, kind, pooling)
         cov = namespace(cov).where(unknown, common, cov)
         rows = moments.freedom(1) / moments.row_weights[:, None]
-        pace = fade((rows + 1) / xp.clip((~ignored).sum(), 1, _MOST_NAIVE_FEATURES))
+        pace = fade(rows + 1, xp.clip((~ignored).sum(), 1, _MOST_NAIVE_FEATURES).astype(rows.dtype))
         automatic = pace * _VARIANCE_PRIOR_ROWS / (_VARIANCE_PRIOR_ROWS + rows) * ~unknown
         singular, target = cov <= 0, variances
         amount = namespace(cov).maximum(automatic, SINGULAR_SHRINKAGE * singular) if shrinkage is None else shrinkage
@@ -166,7 +166,7 @@ def rows_for_no_shrinkage(kind: str, d: int) -> float:
 
     LDA needs them only in all classes together, not counting one row of each class but the first.
     """
-    return FADE[1] * (min(d, _MOST_NAIVE_FEATURES) if kind == "naive" else d)
+    return float(ample_rows(min(d, _MOST_NAIVE_FEATURES) if kind == "naive" else d))
 
 
 class Rows(NamedTuple):
@@ -193,7 +193,7 @@ class Rows(NamedTuple):
 
 def pooled_amounts(standard: AnyArray, rows: Rows, weak: AnyArray) -> tuple[AnyArray, AnyArray, AnyArray]:
     """The a and r in (1 - a) cov + r I for LDA's covariance in `standard` units, and whether it is singular."""
-    xp, total, pace = namespace(standard, rows), rows.freedom.sum(), fade((rows.effective.sum() + 1) / rows.d)
+    xp, total, pace = namespace(standard, rows), rows.freedom.sum(), fade(rows.effective.sum() + 1, rows.d)
     if xp is np and not (pace or weak or is_singular(standard)):
         return pace, pace, np.False_
     eigenvalues = spectrum(standard)
@@ -225,7 +225,7 @@ def _shrink_classes(own: Any, lda: Estimated, rows: Rows, weak: AnyArray, poolin
     xp, varying = namespace(own), rows.varying
     own = with_features(own, ~varying, lda.target)
     singular = is_singular(own) | weak
-    amount = fade_together(xp.where(singular, 0, rows.effective + 1) / rows.d)
+    amount = fade_together(xp.where(singular, 0, rows.effective + 1), rows.d)
     if xp is not np or amount.any():
         # Holes that EM filled in from the covariances hide part of their differences.
         white, seen = whitened(own, lda.target, varying), divide(rows.freedom, rows.paired)
@@ -251,7 +251,7 @@ def _steadied_variances(moments: Moments, ddof: float, ignored: AnyArray) -> Any
     rows = (moments.freedom(1) / moments.row_weights[:, None]).sum(0)
     known = (rows > 0) & ~ignored
     usual = xp.where(known.any(), divide((known * divide(within, total)).sum(), known.sum()), 1)
-    added = _VARIANCE_PRIOR_ROWS * fade((rows.max() + 1) / xp.maximum((~ignored).sum(), 1))
+    added = _VARIANCE_PRIOR_ROWS * fade(rows.max() + 1, xp.maximum((~ignored).sum(), 1).astype(rows.dtype))
     return within + xp.where(rows > 0, divide(added, added + rows), 1) * (usual * total - within)
 
 

@@ -1,4 +1,4 @@
-"""EM for normal, mixture and Student fits: rows with missing features as the components see them, and the E step.
+"""EM for mixture and Student fits: rows with missing features as the components see them, and the E step.
 
 Arrays have the rows on their last axis. Components may have leading axes, so that several starts take a step together.
 """
@@ -131,6 +131,14 @@ class Expectation:
             cells = (cells + block.patterns[:, None, :]).ravel()
             products += np.bincount(cells, unknown.ravel(), products.size).reshape(products.shape)
         return weights.sum(-1), pulls.sum(-1), (self.deviations @ pulls[..., None])[..., 0], products
+
+
+def measure_rows(x: np.ndarray, means: np.ndarray, cov: np.ndarray) -> np.ndarray:
+    """`Expectation.measure` of rows with NaN, as (2, M, n). `cov` is (M, d, d), or (1, d, d) if it is shared."""
+    normals, found = Normals(Components(np.ones(len(means)), means, cov), x.dtype), np.empty((2, len(means), len(x)))
+    for block in WeightedRows(x, np.ones(len(x))).blocks(len(means)):
+        found[0][:, block.rows], found[1][:, block.rows] = Expectation(block, normals).measure()
+    return found
 
 
 class Expected(NamedTuple):

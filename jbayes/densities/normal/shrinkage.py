@@ -2,17 +2,15 @@
 
 The pooled covariance moves toward its variances, and each class's covariance toward the pooled one. Either target
 counts as k rows beside the m that were seen, so the amount is k / (k + m). k is estimated, and the amount then fades
-to 0 as the rows reach four a feature. Nothing here iterates or branches on the data, so it all traces.
+to 0 as the rows become ample. Nothing here iterates or branches on the data, so it all traces.
 """
 
 import numpy as np
 
 from jbayes.arrays import AnyArray, divide, namespace
 
-# In rows a feature: where shrinkage starts to fade, and where it is gone.
-FADE = (2.0, 4.0)
-# A class is shrunk for the sake of a smaller one only until it has this many rows a feature itself.
-_FADE_BESIDE_SMALLER = (4.0, 10.0)
+# In rows a feature: where shrinkage starts to fade, and the soonest and the latest that it is gone.
+_FADE_START, _SOONEST_END, _LATEST_END = 2.0, 4.0, 10.0
 # The ridges that are weighed, for a correlation matrix. Spectra need the smallest.
 _LOG_RIDGES = np.linspace(-25, 3, 57)
 # A classifier applies inverse covariances to noisy means, so it does best with a stronger prior than the one that
@@ -22,15 +20,31 @@ _POOLING_FLOOR, _POOLING_FACTOR = 0.5, 0.1
 _LEAST_EXCESS = 0.01
 
 
-def fade(rows_per_feature: AnyArray, ends: tuple[float, float] = FADE) -> AnyArray:
-    """A smooth step from 1 at `ends[0]` to exactly 0 at `ends[1]`."""
-    left = namespace(rows_per_feature).clip((ends[1] - rows_per_feature) / (ends[1] - ends[0]), 0, 1)
+def ample_rows(d: AnyArray) -> AnyArray:
+    """From so many rows on, a covariance of d features is not shrunk: 4 d up to 10 features, and 10 d from 25.
+
+    What its noise costs in log-likelihood goes as d² / rows, so between those the rows grow as d².
+    """
+    return namespace(d).clip(2 * d * d / 5, _SOONEST_END * d, _LATEST_END * d)
+
+
+def _step_down(rows: AnyArray, start: AnyArray, end: AnyArray) -> AnyArray:
+    """A smooth step from 1 at `start` to exactly 0 at `end`."""
+    left = namespace(rows, end).clip((end - rows) / (end - start), 0, 1)
     return left**2 * (3 - 2 * left)
 
 
-def fade_together(rows_per_feature: AnyArray) -> AnyArray:
-    """`fade` for each class. The smallest sets the pace, since a class that alone is shrunk wins the others' rows."""
-    return fade(rows_per_feature.min()) * fade(rows_per_feature, _FADE_BESIDE_SMALLER)
+def fade(rows: AnyArray, d: AnyArray) -> AnyArray:
+    """The share of the estimated amount that is applied."""
+    return _step_down(rows, _FADE_START * d, ample_rows(d))
+
+
+def fade_together(rows: AnyArray, d: AnyArray) -> AnyArray:
+    """`fade` for each class. The smallest sets the pace, since a class that alone is shrunk wins the others' rows.
+
+    A class is shrunk for the sake of a smaller one only until it has ten rows a feature itself.
+    """
+    return namespace(rows, d).minimum(fade(rows.min(), d), _step_down(rows, _SOONEST_END * d, _LATEST_END * d))
 
 
 def ridge_prior(eigenvalues: AnyArray, rows: AnyArray, d: AnyArray) -> tuple[AnyArray, AnyArray]:

@@ -15,6 +15,7 @@ from jaxtyping import Array, Float
 
 from jbayes.arrays import AnyArray, matmul, safe_log
 from jbayes.densities.kernel import Kernel, Observed
+from jbayes.densities.normal.factored import Factored
 from jbayes.densities.normal.kernels import Measured, NormalKernel, centred
 from jbayes.densities.normal.marginals import HALF_LOG_2PI
 from jbayes.pytree import Static
@@ -22,7 +23,10 @@ from jbayes.support.linalg import cholesky_and_inverse, log_volume, map_matrices
 
 
 class Precision(NamedTuple):
-    """Inverse covariances. `whitening` is the inverse of the Cholesky factor of I + W'W, for W the `loadings`."""
+    """The factorisation that solves with such covariances.
+
+    `whitening` is the inverse of the Cholesky factor of I + W'W, for W the `loadings`.
+    """
 
     scales: Float[AnyArray, "G 1 d"]
     loadings: Float[AnyArray, "G d r"]
@@ -48,13 +52,37 @@ class Precision(NamedTuple):
         """The Q for which the scaled precision is I - Q Q'."""
         return matmul(self.loadings, self.whitening.mT)
 
-    def half_log_determinants(self) -> Float[AnyArray, " G"]:
-        return log_volume(self.whitening) + safe_log(self.scales).sum((1, 2))
+    def factored(self) -> Factored:
+        return Factored.of(self.axes() * self.scales.mT, self.scales[:, 0] ** 2, sign=-1)
+
+    def log_normalisers(self) -> Float[AnyArray, " G"]:
+        """-log det(2 pi cov) / 2."""
+        return log_volume(self.whitening) + (safe_log(self.scales) - HALF_LOG_2PI).sum((1, 2))
 
 
 def _squared(parts: tuple[AnyArray, AnyArray]) -> AnyArray:
     """The squared distance from `split`. Unlike Woodbury's difference, this sum does not cancel."""
     return sum((part**2).sum(-1) for part in parts)
+
+
+def log_densities(x: Float[np.ndarray, "n d"], means: np.ndarray, precision: Precision) -> Float[np.ndarray, "C n"]:
+    """In NumPy, for rows with NaN. Without the features h, the scaled precision is I - Q inv(I - Q[h]' Q[h]) Q'."""
+    absent, found = np.isnan(x), []
+    groups = means.reshape(len(precision.scales), -1, x.shape[1]), precision.scales[:, 0], precision.axes()
+    for own_means, scales, axes, constant in zip(*groups, precision.log_normalisers(), strict=True):
+        offsets, z = (own_means - own_means[0]) * scales, x - own_means[0]
+        z *= scales
+        z[absent] = 0
+        along = (z @ axes)[:, None] - offsets @ axes
+        squared = np.einsum("ij,ij->i", z, z)[:, None] - 2 * (z @ offsets.T) + (offsets**2).sum(1)
+        for row in np.flatnonzero(absent.any(1)):
+            holes = np.flatnonzero(absent[row])
+            lost, gaps = axes[holes], offsets[:, holes]
+            root = np.linalg.cholesky(np.eye(axes.shape[1]) - lost.T @ lost)
+            along[row] = np.linalg.solve(root, (along[row] + gaps @ lost).T).T
+            squared[row] += 2 * (log_volume(root) + (np.log(scales[holes]) - HALF_LOG_2PI).sum()) - (gaps**2).sum(1)
+        found.append(constant - (squared - (along**2).sum(2)).T / 2)
+    return np.concatenate(found)
 
 
 class Linear(Kernel):
@@ -90,7 +118,7 @@ class _Expanded(NormalKernel):
         self.centre, offsets = centred(means, dtype)
         parts = precision.split(offsets.reshape(len(precision.scales), -1, means.shape[1]))
         self.residuals, self.lengths = parts[1], _squared(parts)
-        self.constants = precision.half_log_determinants()[:, None] - means.shape[1] * HALF_LOG_2PI
+        self.constants = precision.log_normalisers()[:, None]
 
     @property
     def width(self) -> int:
@@ -194,9 +222,7 @@ class Masked(NormalKernel):
         def of_row(row: Array, seen: AnyArray) -> tuple[Array, Array, Array]:
             own = Precision.scaled(self.precision.loadings, seen.astype(row.dtype)[None, None])
             squared = _squared(own.split(jnp.where(seen, row - self.offsets, 0) * self.precision.scales))
-            constants = log_volume(own.whitening) + jnp.where(
-                seen, jnp.log(self.precision.scales) - HALF_LOG_2PI, 0
-            ).sum((1, 2))
-            return squared.ravel(), constants, seen.sum(dtype=row.dtype)
+            terms = jnp.where(seen, jnp.log(self.precision.scales) - HALF_LOG_2PI, 0)
+            return squared.ravel(), log_volume(own.whitening) + terms.sum((1, 2)), seen.sum(dtype=row.dtype)
 
         return Measured(*jax.vmap(of_row, out_axes=-1)(x - self.centre, observed))
