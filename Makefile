@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 DEMO := build/demo
 
-.PHONY: demo test test-slow lint bench
+.PHONY: demo test test-slow lint docs refresh-docs bench
 
 demo: $(VENV)/installed
 	@mkdir -p $(DEMO)
@@ -24,6 +24,13 @@ lint: $(VENV)/installed-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+docs: $(VENV)/installed-docs
+	$(BIN)/mkdocs build --strict
+
+# Rewrites the outputs that the manual shows, and the guides' pictures.
+refresh-docs: $(VENV)/installed-test
+	REFRESH_DOCS=1 $(BIN)/python -m pytest -q tests/test_docs.py::test_python_examples
 
 bench: $(VENV)/installed-bench
 	$(BIN)/python -m bench

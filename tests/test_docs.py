@@ -1,14 +1,18 @@
-"""The manual's examples run as they stand."""
+"""The manual's examples run as they stand, and print what the manual shows."""
 
+import os
 import re
 import shlex
 import shutil
+from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 import typer
+from matplotlib import pyplot
+from PIL import Image
 
 import jbayes as jb
 from jbayes.cli import COMMANDS as NAMES
@@ -16,12 +20,16 @@ from jbayes.cli import build_app
 from jbayes.support.addresses import SCHEMES
 from tests.conftest import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+GUIDES = sorted((ROOT / "docs/guides").glob("*.md"))
 COMMANDS = typer.main.get_command(build_app(NAMES)).commands
 # More samples would only take longer.
 MOST_SAMPLES = 10_000
 # Nearly each of their examples compiles.
-SLOW_PAGES = ("jax.md", "errors.md")
+SLOW_PAGES = ("jax.md", "errors.md", "choosing.md", *(page.name for page in GUIDES))
+# A block of Python or of commands, and the block of text right after it that shows its output.
+EXAMPLE = re.compile(r"^```(python|console)\n(.*?)^```\n(?:\n```text\n(.*?)^```\n)?", re.DOTALL | re.MULTILINE)
+FRACTION = re.compile(r"(\d+\.\d+(?:e[+-]\d+)?)")
 
 
 def blocks(page, *languages):
@@ -102,12 +110,53 @@ def test_ci_runs_the_make_commands_of_the_readme():
         if blocks(page, "python")
     ],
 )
-def test_python_examples(page, tmp_path, monkeypatch):
-    (tmp_path / "configs").symlink_to(ROOT / "configs")
-    monkeypatch.chdir(tmp_path)
-    names = {}
-    for block in blocks(page, "python"):
-        exec(compile(block, page.name, "exec"), names)
+def test_python_examples(page, cli, capsys):
+    Path("configs").symlink_to(ROOT / "configs")
+    pyplot.switch_backend("agg")
+    names, refreshing = {}, "REFRESH_DOCS" in os.environ
+
+    def run(example):
+        language, code, shown = example.groups()
+        if language == "python":
+            exec(compile(code, page.name, "exec"), names)
+        elif page in GUIDES:
+            for line in code.splitlines():
+                run_example(cli, line.removeprefix("$ "))
+        printed = capsys.readouterr().out
+        if shown is None:
+            assert not (printed and page in GUIDES), f"the guide does not show this output:\n{printed}"
+            return example[0]
+        assert refreshing or alike(printed, shown), f"it prints\n{printed}but the page shows\n{shown}"
+        return f"```{language}\n{code}```\n\n```text\n{printed}```\n"
+
+    text = EXAMPLE.sub(run, page.read_text(encoding="utf-8"))
+    pyplot.close("all")
+    pictures = re.findall(r"\]\(([\w-]+\.png)\)", text) if page in GUIDES else []
+    if page in GUIDES:
+        assert pictures
+        assert sorted(pictures) == sorted(map(str, Path().glob("*.png")))
+    if refreshing:
+        page.write_text(text, encoding="utf-8")
+        for name in pictures:
+            Image.open(name).convert("RGB").quantize(128, Image.Quantize.MAXCOVERAGE).save(
+                page.parent / name, optimize=True
+            )
+
+
+def alike(printed, shown):
+    """The same words, but for 1 in the last digit of a fraction, which rounding can move on another processor."""
+    ours, theirs = (FRACTION.split(" ".join(text.split())) for text in (printed, shown))
+    return ours[::2] == theirs[::2] and all(
+        abs(got - wanted).scaleb(-wanted.as_tuple().exponent) <= 1
+        for got, wanted in zip(map(Decimal, ours[1::2]), map(Decimal, theirs[1::2]), strict=True)
+    )
+
+
+def test_output_may_differ_only_by_rounding():
+    shown = "3 cost 0.50 and 1.00e-12"
+    assert alike("3  cost 0.49 and 9.99e-13\n", shown)
+    for old, new in [("3", "4"), ("cost", "risk"), ("0.50", "0.52"), ("e-12", "e-11"), (" and 1.00e-12", "")]:
+        assert not alike(shown.replace(old, new), shown)
 
 
 def test_toml_examples(tmp_path):
@@ -123,6 +172,11 @@ def test_links_lead_somewhere():
     assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
 
 
-def test_the_readme_lists_every_page():
-    listed = set(re.findall(r"^\| \[.*\]\(docs/(.*\.md)\)", PAGES[0].read_text(encoding="utf-8"), re.MULTILINE))
-    assert listed == {page.name for page in PAGES[1:]}
+def test_the_readme_links_to_every_page():
+    linked = set(re.findall(r"\]\((docs/[\w/-]+\.md)", PAGES[0].read_text(encoding="utf-8")))
+    pages = {page.relative_to(ROOT).as_posix() for page in PAGES[1:]}
+    assert {
+        page
+        for page in pages - linked
+        if not page.startswith(("docs/index", "docs/reference/", "docs/guides", "docs/choosing"))
+    } == set()
