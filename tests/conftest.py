@@ -1,6 +1,7 @@
 import gc
 import json
 import os
+import re
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -30,7 +31,8 @@ def pytest_configure(config):
 def no_silent_fallback(caplog):
     """A fused kernel that fails leaves right answers, so only its log can tell."""
     yield
-    assert not [record.message for record in caplog.get_records("call") if "fused CPU kernel failed" in record.message]
+    logged = [record.message for record in caplog.get_records("call")]
+    assert not [message for message in logged if re.search("fused [CG]PU kernel failed", message)]
 
 
 @pytest.fixture

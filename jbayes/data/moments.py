@@ -14,8 +14,9 @@ from jbayes.arrays import FLOAT32, FLOAT64, AnyArray, divide, host_dtype, lift, 
 from jbayes.data import scatter
 from jbayes.data.batch import Batch
 from jbayes.data.columns import UNLABELLED
+from jbayes.data.gpu_scatter import gpu_sums
 from jbayes.engine import plan
-from jbayes.engine.blas import map_numpy
+from jbayes.engine.blas import map_numpy, one_blas_thread
 from jbayes.engine.devices import use_device
 from jbayes.engine.rows import take_rows
 from jbayes.engine.workers import core_count, map_units, spans
@@ -355,6 +356,8 @@ def batch_moments(batch: Batch, diagonal: bool, pooled: bool = False) -> Moments
             batch.require(~infinite, span, _INFINITE)
 
     def columns(span: slice) -> tuple[Any, Any, Any]:
+        if resident and count <= step:
+            return batch.numbers, batch.codes, batch.weights
         return batch.numbers[span], batch.codes[span], None if batch.weights is None else batch.weights[span]
 
     def host_chunk(span: slice) -> scatter.ClassSums:
@@ -375,20 +378,20 @@ def batch_moments(batch: Batch, diagonal: bool, pooled: bool = False) -> Moments
             # Every chunk has one shape, so that one compilation serves all. The filler rows have no label.
             x, codes = _padded(x.astype(host_dtype(x.dtype), copy=False), filler, 0), _padded(codes, filler, UNLABELLED)
             weights = None if weights is None else _padded(weights, filler, 1)
-        sums = jax.device_get(scatter.gpu_sums(x, codes, weights, n_classes, diagonal, pooled))
+        sums = jax.device_get(gpu_sums(x, codes, weights, n_classes, diagonal, pooled))
         if not np.isfinite(sums.means).all():
             check_finite(span)
         return sums._replace(n_incomplete=int(sums.n_incomplete), n_unlabelled=int(sums.n_unlabelled) - filler)
 
     gpu = bool(d and n_classes) and (bool(resident) or (plan.for_gpu() and count * d >= _FEWEST_GPU_NUMBERS))
     if resident:
-        step = plan.tile_rows(_GPU_COPIES * d, FLOAT64)
+        step = plan.tile_rows(d, FLOAT64)
     elif gpu:
         step = plan.sent_rows(count, _GPU_COPIES * d, d * host_dtype(batch.numbers.dtype).itemsize, FLOAT64)
     else:
         # Enough rows of each class that merging the chunks costs less than computing them.
         step = max(_CHUNK_NUMBERS // max(d, 1), min(256 * n_classes, _MOST_CHUNK_NUMBERS // max(d, 1) + 1))
-    with use_device(resident) if resident else nullcontext():
+    with use_device(resident) if resident else one_blas_thread() if count > step else nullcontext():
         chunks: Iterable[scatter.ClassSums]
         if pooled and not gpu and count * d > _CHUNK_NUMBERS:
             chunks = _in_rounds(host_chunk, count, step)

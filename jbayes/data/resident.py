@@ -11,7 +11,7 @@ from jbayes.data.batch import Batch, read_batch
 from jbayes.data.schema import Schema
 from jbayes.engine import plan
 
-_WIDEST_LABELS = 1 << 12
+_WIDEST_LABELS, _BITS = 1 << 12, 32
 
 
 def resident_batch(x: Any, schema: Schema, y: Any, weights: Any) -> Batch | None:
@@ -29,16 +29,23 @@ def resident_batch(x: Any, schema: Schema, y: Any, weights: Any) -> Batch | None
 
     beside = isinstance(y, jax.Array) and y.dtype == np.int32 and y.shape == x.shape[:1] and y.devices() == x.devices()
     if beside and weights is None:
-        low, high = map(int, jax.device_get(_ends(y)))
+        low, high, bits = np.asarray(_range_and_bits(y)).tolist()
         if high - low < _WIDEST_LABELS:
             # Only the distinct labels go to the host.
-            present = np.flatnonzero(_present(y, low))
+            few = [bits >> label % _BITS & 1 for label in range(low, min(high + 1, low + _BITS))]
+            present = np.flatnonzero(few if high - low < _BITS else _present(y, low))
             batch, table = labelled(present + low, len(present)), np.zeros(_WIDEST_LABELS, np.int32)
             table[present] = batch.codes
-            return dataclasses.replace(batch, numbers=rows, codes=_look_up(table, y, low))
+            codes: Any = y if np.array_equal(batch.codes, present + low) else _look_up(table, y, low)
+            return dataclasses.replace(batch, numbers=rows, codes=codes)
     return dataclasses.replace(labelled(y, len(x)), numbers=rows)
 
 
-_ends = jax.jit(lambda y: (y.min(), y.max()))
+@jax.jit
+def _range_and_bits(y: jax.Array) -> jax.Array:
+    """The least and greatest label, and a bit for each remainder that occurs, which lists a few labels in one pass."""
+    return jnp.stack([y.min(), y.max(), jnp.bitwise_or.reduce(1 << (y & _BITS - 1))])
+
+
 _present = jax.jit(lambda y, low: jnp.zeros(_WIDEST_LABELS, np.int32).at[y - low].set(1))
 _look_up = jax.jit(lambda table, y, low: table[y - low])

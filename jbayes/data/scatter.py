@@ -1,6 +1,5 @@
-"""Per-class counts, means and scatter of some rows: on the host, inside a trace, and on a GPU."""
+"""Per-class counts, means and scatter of some rows: on the host, and inside a trace."""
 
-import functools
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -17,7 +16,6 @@ from jbayes.engine.rows import take_rows
 _ORIGIN_ROWS = 64
 # Small classes share one product until they have this many rows.
 _PRODUCT_ROWS = 4096
-_GPU_TILE_ROWS = (16, 2048)
 
 
 class ClassSums(NamedTuple):
@@ -34,7 +32,7 @@ class ClassSums(NamedTuple):
     total: AnyArray | None = None
 
 
-def _one_class(xp: Any, x: AnyArray, weights: AnyArray | None, diagonal: bool) -> tuple[AnyArray, ...]:
+def class_sums(xp: Any, x: AnyArray, weights: AnyArray | None, diagonal: bool) -> tuple[AnyArray, ...]:
     """The count of each feature, the mean and the scatter of rows. NumPy rows are overwritten.
 
     `weights` are (n, 1), or (n, d) if `diagonal`.
@@ -70,9 +68,9 @@ class _Pool:
         self._total, self._waiting, self._n_waiting = np.zeros((d, d)), np.empty((_PRODUCT_ROWS + d, d)), 0
 
     def add(self, x: np.ndarray, weights: np.ndarray | None) -> tuple[np.ndarray, ...]:
-        """The class's diagonal `_one_class`. The rows may be overwritten."""
+        """The class's diagonal `class_sums`. The rows may be overwritten."""
         if len(x) >= x.shape[1]:
-            count, mean, scatter = _one_class(np, x.astype(np.float64, copy=False), weights, diagonal=False)
+            count, mean, scatter = class_sums(np, x.astype(np.float64, copy=False), weights, diagonal=False)
             self._total += scatter
             return count, mean, scatter.diagonal()
         # For so few rows, writing out a product of their own would cost more than computing it.
@@ -129,7 +127,7 @@ def numpy_sums(
             absent = np.isnan(picked)
             shares, picked[absent] = ~absent * (1.0 if shares is None else shares), 0
         measured[index], means[index], sums = (
-            pool.add(picked, shares) if pooled else _one_class(np, picked, shares, diagonal)
+            pool.add(picked, shares) if pooled else class_sums(np, picked, shares, diagonal)
         )
         scatter[index] = sums
     left_out = int(n_wanted - np.count_nonzero(wanted)), int(np.count_nonzero(counted) - n_wanted)
@@ -150,55 +148,13 @@ def traced_sums(x: Array, members: Array, weights: AnyArray, diagonal: bool, poo
     shares = (members & used & kept) * jnp.asarray(weights, x.dtype)
     x = jnp.where(known & kept[:, None], x, 0)
     squares_only = diagonal or pooled
-    measured, means, scatter = jax.vmap(lambda own: _one_class(jnp, x, own[:, None] * known, squares_only))(shares)
+    measured, means, scatter = jax.vmap(lambda own: class_sums(jnp, x, own[:, None] * known, squares_only))(shares)
     left_out = (labelled & ~used).sum(), (~labelled).sum()
-    total = _about(x, means[members.argmax(0)], shares.sum(0)) if pooled else None
+    total = scatter_about(x, means[members.argmax(0)], shares.sum(0)) if pooled else None
     return ClassSums(shares.sum(1), (shares**2).sum(1), measured, means, scatter, *left_out, total)
 
 
-def _about(x: Array, means: Array, weights: Array) -> Array:
+def scatter_about(x: Array, means: Array, weights: Array) -> Array:
     """The scatter of rows about a mean for each."""
     deviations = jnp.where((weights[:, None] > 0) | is_modest(x), x - means, 0)
     return matmul(deviations.T * weights, deviations)
-
-
-@functools.partial(jax.jit, static_argnums=(3, 4, 5))
-def gpu_sums(
-    x: Array, codes: Array, weights: Array | None, n_classes: int, diagonal: bool, pooled: bool = False
-) -> ClassSums:
-    """Sorts the rows into tiles of one class each, so that the work does not grow with the classes. Needs x64.
-
-    An infinite cell spoils the means.
-    """
-    weights = jnp.ones(len(x)) if weights is None else weights
-    unlabelled = codes == UNLABELLED
-    keys = jnp.where(unlabelled, n_classes, codes).astype(np.min_scalar_type(n_classes))
-    keys, order = jax.lax.sort_key_val(keys, jnp.arange(len(x), dtype=np.int32))
-    edges = jnp.searchsorted(keys, np.arange(n_classes + 1, dtype=keys.dtype), method="scan_unrolled")
-    size = int(np.clip(len(x) // (4 * n_classes), *_GPU_TILE_ROWS))
-    n_tiles, tiles = -(-jnp.diff(edges) // size), np.arange(len(x) // size + n_classes)
-    ends = jnp.cumsum(n_tiles)
-    owners = (tiles[:, None] >= ends[:-1]).sum(1)
-    places = (edges[owners] + (tiles - (ends - n_tiles)[owners]) * size)[:, None] + np.arange(size)
-    rows = order.at[places].get(mode="clip")
-    shares = jnp.where(places < edges[owners + 1, None], weights[rows], 0)
-
-    def of_tile(x: Array, shares: Array) -> ClassSums:
-        # An infinite cell must show even in a row that is left out for a missing one.
-        spoiled = jnp.where((jnp.isinf(x) & (shares[:, None] > 0)).any(), jnp.nan, 0)
-        sums = traced_sums(x.astype(np.float64), shares[None] > 0, shares, diagonal, pooled)
-        return sums._replace(means=sums.means + spoiled, total=None)
-
-    parts = jax.vmap(of_tile)(x[rows], shares)
-    members = (owners == np.arange(n_classes)[:, None]).astype(np.float64)
-    # A class's scatter is that within its tiles, and that of their means.
-    counts = parts.feature_counts[:, 0] if diagonal else parts.counts
-    measured, means, between = jax.vmap(
-        lambda own: _one_class(jnp, parts.means[:, 0], own[:, None] * counts, diagonal or pooled)
-    )(members)
-    within = matmul(members, parts.scatter.reshape(len(tiles), -1)).reshape(between.shape)
-    left_out = parts.n_incomplete.sum(), (unlabelled & (weights > 0)).sum()
-    means += 0 * parts.means.sum()
-    totals = matmul(members, parts.counts[:, 0]), matmul(members, parts.squared_weights[:, 0])
-    total = _about(x, means[codes], weights * ~(unlabelled | jnp.isnan(x).any(1))) if pooled else None
-    return ClassSums(*totals, measured, means, within + between, *left_out, total)

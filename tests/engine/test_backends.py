@@ -47,6 +47,7 @@ def test_a_broken_kernel_falls_back(fault, monkeypatch, caplog):
         monkeypatch.setattr(mosaic_kernel, "run", lambda program, params, x, each: unknown.bind(x[:, :2]))
     assert not is_fused()
     assert "XLA is used" in caplog.text
+    caplog.clear()
 
 
 @pytest.mark.parametrize("error", [0, 1e-3])
@@ -57,6 +58,7 @@ def test_the_probe_finds_a_wrong_answer(error, monkeypatch, caplog):
     jax.jit(probe.here)()
     assert probe.here() is (error == 0)
     assert ("failed its probe" in caplog.text) == (error > 0)
+    caplog.clear()
 
 
 def test_a_failed_probe_falls_back(monkeypatch):

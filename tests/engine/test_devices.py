@@ -10,13 +10,14 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jbayes as jb
-from jbayes.data import scatter
+from jbayes.data.gpu_scatter import gpu_sums
 from jbayes.decision.inference import factors_of
 from jbayes.decision.traced import OneOutput
 from jbayes.densities import random_numbers
 from jbayes.engine import plan
 from jbayes.engine.backends import scalars
 from tests import families
+from tests.job_answers import MOMENT_SHAPES, check_hard_moments
 from tests.lowering import check_lowers_for_cuda
 from tests.oracles import KINDS, answers, assert_same_moments, awkward_sample, draw, random_model
 
@@ -44,7 +45,7 @@ def test_wide_traced_and_float64_models_lower_for_cuda(kind, x64):
 @pytest.mark.parametrize("diagonal", [False, True])
 def test_moments_lower_for_cuda(diagonal, x64):
     x, codes = np.ones((999, 5), np.float32), np.ones(999, np.int32)
-    check_lowers_for_cuda(lambda *given: scatter.gpu_sums(*given, 3, diagonal), x, codes, np.ones(999))
+    check_lowers_for_cuda(lambda *given: gpu_sums(*given, 3, diagonal), x, codes, np.ones(999))
 
 
 def test_the_lowering_check_can_fail():
@@ -128,6 +129,13 @@ def test_the_gpu_plan_gives_the_same_moments(diagonal):
     x[-5, :2], y[-5], weights[-5] = (np.nan, np.inf), 5, 1
     with plan.forced(True), pytest.raises(ValueError, match="feature 1 is inf in row 269996"):
         jb.moments(x, y, weights, diagonal=diagonal)
+
+
+@pytest.mark.parametrize(("d", "labels", "pooled"), MOMENT_SHAPES)
+@pytest.mark.slow
+def test_the_gpu_plan_gives_numpys_moments_of_hard_rows(d, labels, pooled):
+    with plan.forced(True):
+        check_hard_moments(3001, d, labels, pooled)
 
 
 def test_choosing_a_device():

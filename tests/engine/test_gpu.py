@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jbayes as jb
 from jbayes.engine.backends.mosaic import passes_probe
 from tests import families
+from tests.job_answers import MOMENT_SHAPES, check_hard_moments
 from tests.oracles import KINDS, answers, assert_same_moments, awkward_sample, draw, random_model
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU")]
@@ -110,3 +111,8 @@ def test_moments(diagonal):
         with jb.use_device("cpu"):
             expected = jb.moments(*map(np.asarray, given), diagonal=diagonal)
         assert_same_moments(jb.moments(*given, diagonal=diagonal), expected)
+
+
+@pytest.mark.parametrize(("d", "labels", "pooled"), MOMENT_SHAPES)
+def test_moments_of_hard_rows(d, labels, pooled):
+    check_hard_moments(200_001, d, labels, pooled)

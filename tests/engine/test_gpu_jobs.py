@@ -38,6 +38,12 @@ def test_a_densitys_own_sampler_draws_the_cpus_rows():
     assert_array_equal(*on_both(lambda: figures(jb.simulate(KEY, model, SAMPLES, method="count"))))
 
 
+@pytest.mark.parametrize(("kind", "n_classes", "d"), [("lda", 5, 3), ("qda", 3, 11), ("naive", 2, 20), ("qda", 2, 60)])
+def test_fused_counts_are_the_cpus(kind, n_classes, d):
+    model = random_model(kind, n_classes, d, reject_cost=0.3)
+    assert_array_equal(*on_both(lambda: figures(jb.simulate(KEY, model, SAMPLES, method="count"))))
+
+
 def test_a_counted_curve_is_the_cpus():
     model, cuts = random_model("qda", 2, 2), np.linspace(-6, 6, 241)
     assert_array_equal(*on_both(lambda: jb.roc(model, cuts, key=KEY, n=SAMPLES).detection.value))
