@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.random import threefry2x32_p
 from jaxtyping import Array, Float, Int, UInt32
 
 from jbayes.engine.primitives import map_large, quick_log
@@ -31,6 +30,9 @@ def seed_of(key: Array) -> UInt32[Array, " 2"]:
 
 def threefry(seed: Seed, first: Array | np.uint32, second: Array) -> list[Array]:
     """64 random bits for each pair of counters, from JAX's own generator."""
+    # It brings Pallas, which is slow to import.
+    from jax.extend.random import threefry2x32_p
+
     # On a CPU the primitive fails if vmap batches only one counter. Mixed, they are still distinct pairs.
     return threefry2x32_p.bind(*jnp.broadcast_arrays(*seed, first ^ second, second))
 
