@@ -1,69 +1,58 @@
 """Numbering the ways to choose positions, so that any stretch of the list can be made without the rest."""
 
 import bisect
+from typing import Any
 
 import numpy as np
+
+from jbayes.arrays import AnyArray
 
 
 class Combinations:
     """The ascending rows of `length` positions that never leave a block unfinished, in lexicographic order.
 
     A block is a run of positions that come together; `starts` marks the first of each. `leads` marks the positions
-    that may come first in a row. Counts are Python integers, so they never overflow.
+    that may come first in a row. Counts that would overflow int64 are Python integers.
+
+    Attributes:
+        ends: marks the last position of each block.
+        before: for each place in a row and each position, the ways to finish a row that open an earlier block there.
 
     >>> starts = np.array([True, True, False, True])
     >>> pairs = Combinations(starts, 2, starts)
-    >>> pairs.count, pairs.rows(0, 2).tolist()
+    >>> pairs.count, pairs.rows(range(2)).tolist()
     (2, [[0, 3], [1, 2]])
     """
 
     def __init__(self, starts: np.ndarray, length: int, leads: np.ndarray) -> None:
-        self._ends = np.append(starts[1:], True)[: len(starts)]
-        # For each place in a row: the positions that can open a block there, and the rows that precede each.
-        self._options: list[np.ndarray] = []
-        self._before: list[list[int]] = []
-        ways = self._ends.astype(int).astype(object)
-        self.count = 1
+        self.ends, self.count = np.append(starts[1:], True)[: len(starts)], 1
+        ways, before = self.ends.astype(int).astype(object), np.zeros((length, len(starts) + 1), object)
         for place in reversed(range(length)):
-            opening = np.where(starts if place else leads, ways, 0)
-            running = np.cumsum(opening)
-            self.count = int(opening.sum())
-            self._options.insert(0, np.flatnonzero(opening))
-            self._before.insert(0, [0, *running[self._options[0]]])
-            ways = np.where(self._ends, self.count - running, np.roll(ways, -1))
+            before[place, 1:] = np.cumsum(np.where(starts if place else leads, ways, 0))
+            self.count = int(before[place, -1])
+            ways = np.where(self.ends, self.count - before[place, 1:], np.roll(ways, -1))
+        self.before = before.astype(np.int64) if before[:, -1].max(initial=0) < 2**62 else before
 
-    def row(self, rank: int) -> list[int]:
-        row: list[int] = []
-        for options, before in zip(self._options, self._before, strict=True):
-            if row and not self._ends[row[-1]]:
-                row.append(row[-1] + 1)
-                continue
-            rank += before[np.searchsorted(options, row[-1], "right")] if row else 0
-            index = bisect.bisect_right(before, rank) - 1
-            rank -= before[index]
-            row.append(int(options[index]))
-        return row
+    def first(self, rank: int) -> int:
+        """The first position in the row of this rank."""
+        return bisect.bisect_right(self.before[0], rank) - 1
 
-    def rows(self, start: int, stop: int) -> np.ndarray:
-        """The rows of rank `start` to `stop`, which must be at least one."""
-        columns: list[np.ndarray] = []
-        for options, low, high in zip(self._options, self.row(start), self.row(stop - 1), strict=True):
-            if not columns:
-                columns = [options[(low <= options) & (options <= high)]]
-                continue
-            # The successors of each row so far are a run of this table: blocks to open, or the next position.
-            table, last = np.concatenate([options, np.arange(len(self._ends))]), columns[-1]
-            ends, following = self._ends[last], np.searchsorted(options, np.arange(len(self._ends)), "right")
-            begin = np.where(ends, following[last], len(options) + last + 1)
-            end = np.where(ends, len(options), begin + 1)
-            if ends[0]:
-                begin[0] = np.searchsorted(options, low)
-            if ends[-1]:
-                end[-1] = np.searchsorted(options, high) + 1
-            counts = end - begin
-            successors = table[np.arange(counts.sum()) + np.repeat(end - np.cumsum(counts), counts)]
-            columns = [*(np.repeat(column, counts) for column in columns), successors]
-        return np.array(columns, np.intp).reshape(len(columns), stop - start).T
+    def rows(self, ranks: range, chosen: np.ndarray | slice = slice(None)) -> np.ndarray:
+        """The rows of these ranks, or the `chosen` ones of them."""
+        left = np.arange(len(ranks))[chosen].astype(self.before.dtype) + ranks.start
+        columns, last = np.empty((len(self.before), len(left)), np.intp), np.full(len(left), -1)
+        for column, before in zip(columns, self.before, strict=True):
+            left, last = next_place(np, self.ends, before, left, last)
+            column[:] = last
+        return columns.T
+
+
+def next_place(xp: Any, ends: AnyArray, before: AnyArray, ranks: AnyArray, last: AnyArray) -> tuple[AnyArray, AnyArray]:
+    """One step of unranking: the position after the `last`, and the ranks among the rows that agree so far."""
+    shifted = ranks + before[last + 1]
+    # For one batch of a kernel, comparing with all compiles sooner than a search, and runs no slower.
+    opened = (before.searchsorted(shifted, "right") if xp is np else (before[:, None] <= shifted).sum(0)) - 1
+    return xp.where(ends[last], shifted - before[opened], ranks), xp.where(ends[last], opened, last + 1)
 
 
 def completions_before(starts: np.ndarray, length: int) -> np.ndarray:

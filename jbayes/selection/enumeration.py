@@ -12,22 +12,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jbayes.engine import compilation
+from jbayes.engine.blas import one_blas_thread
 from jbayes.engine.cluster import Executor, map_job
 from jbayes.engine.devices import PerDevice, replicated
 from jbayes.selection.counting import Combinations, completions_before
-from jbayes.selection.kernels import tiles
+from jbayes.selection.kernels import tiles, worth_compiling
 from jbayes.selection.leaders import Leaders, SharedLeaders, State
-from jbayes.selection.screen import SubsetScorer
+from jbayes.selection.scorer import SubsetScorer
 
 # Costs are rough nanoseconds of one core. Only their ratios matter.
 _UNIT_COST = 1e7
-# Below this NumPy is done in a small part of the time that compiling would take.
+# Below this NumPy is quick enough, however often the search is repeated.
 LEAST_COMPILED_COST = 4e7
 # For each subset, though most need no integral: the Bhattacharyya distance rules them out.
 _EXACT_ERROR_COST = 2e3
 # The kernel unrolls over the prefix, and a longer one would take long to compile.
 LONGEST_COMPILED_PREFIX = 18
-_UNIT_BATCHES = 256
 # The kernel extends each lane's prefix by every position for every pair of classes. This many fit in memory.
 _MOST_EXTENSIONS = 1 << 23
 # A cluster spends milliseconds on each task, about as long as a unit takes.
@@ -56,11 +56,10 @@ class Enumeration:
         self._n_prefixes = float(min(self.prefixes.count, 10**200))
         # The root mean square of the first position in a prefix, which is the number of positions to pair.
         self._width = (scorer.n_positions + 1) * math.sqrt(2 / (max(self.length, 0) + 1) / (max(self.length, 0) + 2))
-        self.outgrows_numpy = (
-            not scorer.problem.criterion.integrated
-            and self._n_prefixes * self._prefix_cost(self._width, False) > LEAST_COMPILED_COST
-        )
-        self.compiled = self.outgrows_numpy and room > 0 and 0 < self.length <= LONGEST_COMPILED_PREFIX
+        self._numpy_cost = self._n_prefixes * self._prefix_cost(self._width, False)
+        self.outgrows_numpy = not scorer.problem.criterion.integrated and self._numpy_cost > LEAST_COMPILED_COST
+        fits = room > 0 and 0 < self.length <= LONGEST_COMPILED_PREFIX and self.prefixes.before.dtype != object
+        self.compiled = self.outgrows_numpy and fits
 
     @property
     def cost(self) -> float:
@@ -68,7 +67,7 @@ class Enumeration:
 
     def steps(self, state: State, executor: Executor = None) -> Iterator[State]:
         if self.length < 0:
-            positions = self.scorer.space.choices(self.k).rows(0, self.total)
+            positions = self.scorer.space.choices(self.k).rows(range(self.total))
             leaders = self.scorer.rescore(state.leaders, np.full(self.total, np.inf), positions.__getitem__)
             yield state._replace(leaders=leaders, evaluated=self.total, done=1.0, finished=True)
             return
@@ -76,7 +75,9 @@ class Enumeration:
             # The ranks are those of another kind of device, so only the leaders carry over.
             state = State(state.method, state.leaders, prefix_length=self.length)
         # Made here, once, and not by several workers at a time.
-        self.scorer.screen(self.k)
+        screen = self.scorer.screen(self.k)
+        shape = screen.criterion.name, screen.criterion.shared, screen.gaps.shape, self.length
+        self.compiled = self.compiled and worth_compiling(shape, self._numpy_cost)
         self._tables: PerDevice[Any] = replicated(self._make_tables() if self.compiled else None)
         self._known = SharedLeaders(state.leaders)
 
@@ -101,40 +102,47 @@ class Enumeration:
 
     def run(self, task: PrefixRanges) -> tuple[int, Leaders, int]:
         """The task's end, the leaders of this process after it, and how many subsets it has."""
-        count = 0
         self._known.add(task.leaders)
-        for start, stop in itertools.pairwise(task.edges):
-            prefixes = self.prefixes.rows(start, stop)
-            first = prefixes[:, 0] if self.length else np.array([self.scorer.n_positions])
-            self._complete(prefixes, first)
-            count += int(self._completions[first].sum())
-        return task.edges[-1], self._known.leaders, count
+        with one_blas_thread():
+            for start, stop in itertools.pairwise(task.edges):
+                self._complete(range(start, stop))
+        return task.edges[-1], self._known.leaders, self._count(task.edges[0], task.edges[-1])
+
+    def _count(self, start: int, stop: int) -> int:
+        """The subsets that complete the prefixes of these ranks."""
+        if not self.length:
+            return self.total
+        firsts = slice(self.prefixes.first(start), self.prefixes.first(stop - 1) + 2)
+        edges = [start, *self.prefixes.before[0, firsts][1:-1].tolist(), stop]
+        ways = self._completions[firsts].tolist()
+        return sum((high - low) * each for (low, high), each in zip(itertools.pairwise(edges), ways, strict=False))
 
     def _make_tables(self) -> Any:
-        return tiles.tile_screen(self.scorer.screen(self.k))
+        return tiles.tile_screen(self.scorer.screen(self.k)), self.prefixes.ends, self.prefixes.before
 
-    def _complete(self, prefixes: np.ndarray, first: np.ndarray) -> None:
-        bounds = self._bounds(prefixes) if self.compiled else np.full(len(prefixes), np.inf)
-        self._known.add(self._pair(self._known.leaders, prefixes, first, bounds))
+    def _complete(self, ranks: range) -> None:
+        bounds, bound = np.broadcast_to(np.inf, len(ranks)), self.scorer.problem.criterion.merit_bound
+        if self.compiled:
+            kernel = compilation.compiled(tiles.rate_prefixes, static_argnums=4)
+            batches = kernel(*self._tables.here(), np.array([ranks.start, ranks.stop]), self._lanes)
+            ratings = np.asarray(batches).ravel()[: len(ranks)]
+            if bound(ratings.max()) < self._known.leaders.bar:
+                return
+            bounds = bound(ratings)
+        near = np.flatnonzero(bounds >= self._known.leaders.bar)
+        self._known.add(self._with_pairs(self._known.leaders, self.prefixes.rows(ranks, near), bounds[near]))
 
-    def _pair(self, leaders: Leaders, prefixes: np.ndarray, first: np.ndarray, bounds: np.ndarray) -> Leaders:
+    def _with_pairs(self, leaders: Leaders, prefixes: np.ndarray, bounds: np.ndarray) -> Leaders:
+        """The leaders once these prefixes have been tried with every pair of earlier positions."""
         positions = np.arange(self.scorer.n_positions)
-        return self.scorer.complete(leaders, prefixes, lambda chosen: positions < first[chosen, None], bounds)
-
-    def _bounds(self, prefixes: np.ndarray) -> np.ndarray:
-        lanes, count = self._lanes, len(prefixes)
-        n_batches = -(-count // lanes)
-        columns = np.empty((self.length, _UNIT_BATCHES, lanes), np.int32)
-        flat = columns.reshape(self.length, -1)
-        flat[:, :count], flat[:, count : n_batches * lanes] = prefixes.T, prefixes[-1:].T
-        ratings = compilation.compiled(tiles.rate_batches)(self._tables.here(), columns.swapaxes(0, 1), n_batches)
-        return self.scorer.problem.criterion.merit_bound(np.asarray(ratings).ravel()[:count])
+        first = prefixes[:, :1] if self.length else np.array([[len(positions)]])
+        return self.scorer.complete(leaders, prefixes, lambda chosen: positions < first[chosen], bounds)
 
     def _unit_size(self, start: int) -> int:
-        lanes, size = self._lanes if self.compiled else 1, _UNIT_BATCHES * self._lanes
+        lanes, size = self._lanes if self.compiled else 1, tiles.MOST_BATCHES * self._lanes
         # Later prefixes have more pairs, so the unit's last one sets its cost.
         while self.length and size > lanes:
-            width = self.prefixes.row(min(start + size, self.prefixes.count) - 1)[0]
+            width = self.prefixes.first(min(start + size, self.prefixes.count) - 1)
             if size * self._prefix_cost(width, self.compiled) <= _UNIT_COST:
                 break
             size //= 2
@@ -154,24 +162,3 @@ class Enumeration:
                 + (width + tiles.SIDE) ** 2 / 2 * (per_pair * n_pairs + 0.3 + p / 25)
             )
         return 2 * factor + width * width * (10 + 10 * per_pair * n_pairs)
-
-
-class PairEnumeration(Enumeration):
-    """Very many pairs, as one position and an earlier one, so that they too make many units."""
-
-    def __init__(self, scorer: SubsetScorer, k: int) -> None:
-        super().__init__(scorer, k, tail=1)
-        self.compiled = False
-
-    def _complete(self, prefixes: np.ndarray, first: np.ndarray) -> None:
-        width = int(first[-1])
-        bounds = self.scorer.single_bounds(prefixes, self.k, width)
-        bounds[:, first[0] :][np.arange(first[0], width) >= prefixes] = -np.inf
-
-        def positions(indices: np.ndarray) -> np.ndarray:
-            return np.column_stack([indices % width, first[indices // width]])
-
-        self._known.add(self.scorer.rescore(self._known.leaders, bounds.ravel(), positions))
-
-    def _prefix_cost(self, width: float, compiled: bool) -> float:
-        return super()._prefix_cost(width, False) / width

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy.special import ndtr
 
 from jbayes.arrays import AnyArray, namespace
 from jbayes.decision.classifier import Classifier
@@ -46,12 +47,40 @@ def one_feature_errors(gaps: AnyArray, cov: AnyArray, priors: AnyArray, features
     """p(e) of any number of classes on each of `features`. The first gaps are those from the first class."""
     xp = namespace(gaps, cov, priors, features)
     means = xp.concatenate([0 * gaps[:1], gaps[: len(priors) - 1]])
-    own = xp.broadcast_to(variances(cov), means.shape)
+    means, own = (each[:, features].T for each in (means, xp.broadcast_to(variances(cov), means.shape)))
+    if xp is np:
+        means, deviations = means[:, priors > 0], np.sqrt(own[:, priors > 0])
+        return np.array([_line_error(*each, priors[priors > 0]) for each in zip(means, deviations, strict=True)])
 
-    def error(feature: AnyArray) -> AnyArray:
-        return bayes_error(Classifier(DiagonalGaussian(means[:, feature, None], own[:, feature, None]), priors=priors))
+    def error(means: AnyArray, own: AnyArray) -> AnyArray:
+        return bayes_error(Classifier(DiagonalGaussian(means[:, None], own[:, None]), priors=priors))
 
-    return np.array([error(feature) for feature in features]) if xp is np else jax.vmap(error)(features)
+    return jax.vmap(error)(means, own)
+
+
+@np.errstate(divide="ignore", invalid="ignore")
+def _line_error(means: np.ndarray, deviations: np.ndarray, priors: np.ndarray) -> float:
+    """`bayes_error` on a line, with nothing to compile: each class's mass on the intervals where a rival wins."""
+    heights, total = np.log(priors / deviations), 0.0
+    for j, prior in enumerate(priors):
+        # At z of this class's deviations from its mean, a rival wins if a z^2 + 2 b z + c < 0.
+        ratio, gap, lead = deviations[j] / deviations, (means[j] - means) / deviations, 2 * (heights - heights[j])
+        a, b, c = (ratio - 1) * (ratio + 1), ratio * gap, gap * gap - lead
+        pivot = -(b + np.copysign(np.sqrt(np.maximum(gap * gap + a * lead, 0)), b))
+        low, high = np.sort([pivot / a, c / pivot], 0)
+        crosses, wider = gap * gap + a * lead > 0, a < 0
+        # Of identical classes the first wins.
+        if (~crosses & (wider | ((a == 0) & (b == 0) & ((lead > 0) | ((lead == 0) & (np.arange(len(a)) < j)))))).any():
+            total += prior
+            continue
+        # A wider rival wins outside its roots, and any other between them.
+        lows = np.append(low[crosses & ~wider], [-np.inf, high[wider].min(initial=np.inf)])
+        highs = np.append(high[crosses & ~wider], [low[wider].max(initial=-np.inf), np.inf])
+        highs = np.maximum.accumulate(highs[order := lows.argsort()])
+        lows = np.maximum(lows[order], np.append(-np.inf, highs[:-1]))
+        lows, highs = lows[lows < highs], highs[lows < highs]
+        total += prior * np.where(lows > 0, ndtr(-lows) - ndtr(-highs), ndtr(highs) - ndtr(lows)).sum()
+    return total
 
 
 def _marginals(xp: Any, gap: AnyArray, own: AnyArray, subsets: AnyArray) -> tuple[AnyArray, AnyArray]:

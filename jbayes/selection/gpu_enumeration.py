@@ -7,11 +7,12 @@ import numpy as np
 
 from jbayes.engine import compilation, plan
 from jbayes.engine.plan import turn
-from jbayes.selection.enumeration import LONGEST_COMPILED_PREFIX, Enumeration, PairEnumeration
+from jbayes.selection.enumeration import LONGEST_COMPILED_PREFIX, Enumeration
 from jbayes.selection.kernels import completions
-from jbayes.selection.leaders import Leaders
+from jbayes.selection.leaders import Leaders, best_first
+from jbayes.selection.pairs import PairEnumeration
 from jbayes.selection.pruning import GPU_CORES
-from jbayes.selection.screen import SubsetScorer, best_first
+from jbayes.selection.scorer import SubsetScorer
 
 # The lengths of completion to choose from. Longer ones take long to compile.
 _TAILS = range(2, 9)
@@ -81,11 +82,12 @@ class GpuEnumeration(Enumeration):
 
     def _unit_size(self, start: int) -> int:
         size, room = self._most_prefixes, self._shape.steps * self._shape.tiles
-        while size * self._tiles_before[self.prefixes.row(min(start + size, self.prefixes.count) - 1)[0]] > room:
+        while size * self._tiles_before[self.prefixes.first(min(start + size, self.prefixes.count) - 1)] > room:
             size = size * 3 // 4
         return size
 
-    def _complete(self, prefixes: np.ndarray, first: np.ndarray) -> None:
+    def _complete(self, ranks: range) -> None:
+        first = (prefixes := self.prefixes.rows(ranks))[:, 0]
         bound, counts = self.scorer.problem.criterion.merit_bound, self._tiles_before[first]
         ends, padded = np.cumsum(counts, dtype=np.int32), np.minimum(np.arange(self._most_prefixes), len(first) - 1)
         kernel = compilation.compiled(completions.rate_tiles, static_argnums=4)
@@ -93,7 +95,7 @@ class GpuEnumeration(Enumeration):
         with turn():
             on_device, best = kernel(*self._tables.here(), columns, ends[padded], self._shape)
             best = np.asarray(best)
-        if not self._known.leaders.could_admit(bound(best)):
+        if bound(best) < self._known.leaders.bar:
             return
         ratings, starts = np.asarray(on_device)[: ends[-1]], ends - counts
 
@@ -104,7 +106,7 @@ class GpuEnumeration(Enumeration):
         def score(leaders: Leaders, indices: np.ndarray) -> Leaders:
             parts = [self._lengthened(prefixes[i], ratings[starts[i] : ends[i]]) for i in np.sort(indices)]
             longer, best = map(np.concatenate, zip(*parts, strict=True))
-            return self._pair(leaders, longer, longer[:, 0], bound(best))
+            return self._with_pairs(leaders, longer, bound(best))
 
         most = max(_MOST_LENGTHENED // math.comb(first[-1] - 2, self.tail - 2), 1)
         bounds = bound(np.maximum.reduceat(ratings, starts))

@@ -6,7 +6,7 @@ import numpy as np
 
 from jbayes.engine.workers import spans
 from jbayes.selection.leaders import Leaders, rounded
-from jbayes.selection.screen import SubsetScorer
+from jbayes.selection.scorer import SubsetScorer
 
 _BATCH_NUMBERS = 1 << 20
 

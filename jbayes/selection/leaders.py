@@ -30,8 +30,13 @@ class Leaders(NamedTuple):
     def none(cls, top: int, k: int) -> "Leaders":
         return cls(top, np.empty((0, k), np.intp), np.empty(0))
 
+    @property
+    def bar(self) -> float:
+        """No subset of less merit can place, even by a tie."""
+        return (last := self._last()) - abs(last) * 2.0 ** (2 - _TIE_BITS)
+
     def merge(self, subsets: np.ndarray, merits: np.ndarray) -> "Leaders":
-        wanted = (merits > -np.inf) & (rounded(merits) >= self._bar())
+        wanted = (merits > -np.inf) & (rounded(merits) >= self._last())
         if not wanted.any():
             return self
         subsets = np.concatenate([self.subsets, subsets[wanted]])
@@ -51,21 +56,40 @@ class Leaders(NamedTuple):
         `earliest(indices)` gives the first subset, in dictionary order, of some families. It settles ties, without
         which a model of interchangeable features would have every subset scored.
         """
-        bar, admitted = self._bar(), np.zeros(len(bounds), bool)
-        # Most are far below the bar, and need no rounding.
-        near = np.flatnonzero(bounds >= bar - abs(bar) * 2.0 ** (2 - _TIE_BITS))
+        last, admitted = self._last(), np.zeros(len(bounds), bool)
+        near = np.flatnonzero(bounds >= self.bar)
         keys = rounded(bounds[near])
-        admitted[near] = keys > bar
-        if bar > -np.inf and len(tied := near[keys == bar]):
+        admitted[near] = keys > last
+        if last > -np.inf and len(tied := near[keys == last]):
             difference = earliest(tied) - self.subsets[-1]
             admitted[tied] = difference[np.arange(len(tied)), (difference != 0).argmax(1)] < 0
         return admitted
 
-    def could_admit(self, bound: np.ndarray) -> bool:
-        return bool(rounded(bound) >= self._bar())
-
-    def _bar(self) -> float:
+    def _last(self) -> float:
         return rounded(self.merits[-1]) if len(self.merits) == self.top else -np.inf
+
+
+def best_first(
+    leaders: Leaders,
+    bounds: np.ndarray,
+    earliest: Callable[[np.ndarray], np.ndarray],
+    score: Callable[[Leaders, np.ndarray], Leaders],
+    step: int,
+    most: int | None,
+) -> Leaders:
+    """`score` the admitted families in growing batches, the likeliest first: those often shut out the rest."""
+
+    def earliest_waiting(indices: np.ndarray) -> np.ndarray:
+        return earliest(waiting[indices])
+
+    waiting = np.flatnonzero(leaders.admits(bounds, earliest))
+    waiting = waiting[np.argsort(-bounds[waiting], kind="stable")]
+    while len(waiting):
+        before, leaders, waiting = leaders, score(leaders, waiting[:step]), waiting[step:]
+        if leaders is not before:
+            waiting = waiting[leaders.admits(bounds[waiting], earliest_waiting)]
+        step = 2 * step if most is None else min(2 * step, most)
+    return leaders
 
 
 class SharedLeaders:

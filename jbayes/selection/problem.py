@@ -15,14 +15,26 @@ from jbayes.engine.workers import spans
 from jbayes.selection.criteria import ERRORS, UNPOOLED, Criterion, resolved
 from jbayes.selection.elimination import eliminate, inverse_root, whiten
 from jbayes.selection.exact_errors import log_errors, one_feature_errors
-from jbayes.selection.matrices import Factored, blocks, depth, halfway, make_noise, rescaled, rows, stacked, variances
+from jbayes.selection.matrices import (
+    Factored,
+    blocks,
+    depth,
+    halfway,
+    make_noise,
+    ordered,
+    rescaled,
+    rows,
+    stacked,
+    variances,
+)
 from jbayes.selection.sources import read_classes
 from jbayes.support import limits
 
 # A subset is singular if its features' variance inflation factors add up to more than this.
 MOST_INFLATION = 1e12
 _BATCH_NUMBERS = 1 << 17
-# Factored covariances are written out up to so many numbers. A GPU's kernel needs that, and has the room.
+# Factored covariances are written out up to so many numbers, unless a search for pairs would read each cell just once.
+# A GPU's kernel needs that, and has the room.
 _MOST_WRITTEN_OUT, _MOST_WRITTEN_OUT_FOR_GPU = 1 << 22, 1 << 27
 
 
@@ -50,7 +62,7 @@ class Problem:
         n_pairs, n = math.comb(len(means), 2), means.shape[1]
         n_matrices = 1 if shared else n_pairs + len(means)
         most = _MOST_WRITTEN_OUT_FOR_GPU if plan.for_gpu() else _MOST_WRITTEN_OUT
-        if isinstance(pooled, Factored) and n_matrices * n * n <= most:
+        if isinstance(pooled, Factored) and n_matrices * n * n <= most and (k > 2 or not shared):
             pooled, own = (each and rows(each, slice(None)) for each in (pooled, own))
         # A model or moments of two classes already hold as much as their search does.
         if len(means) > 2:
@@ -96,19 +108,26 @@ class Problem:
             return xp.where(regular, -log_errors(self.gaps[0], self.own, self.priors, subsets, regular), -np.inf)
         return xp.where(regular, self.criterion.merit(distance, spread), -np.inf)
 
-    def plugin_errors(self, subsets: AnyArray, merits: AnyArray) -> AnyArray | None:
-        """p(e) of the minimum-error rule on each subset, if these classes were the truth; None if not exact."""
-        criterion, xp = self.criterion, namespace(merits)
-        if criterion.n_classes > 2:
-            cov = self.matrices if self.own is None else self.own
-            return one_feature_errors(self.gaps, cov, self.priors, subsets[:, 0]) if subsets.shape[1] == 1 else None
+    def plugin_errors(self, subsets: AnyArray, merits: AnyArray) -> Any:
+        """p(e) of the minimum-error rule on each subset, if these classes were the truth; None if not exact.
+
+        Integrals take longer to compile than most searches to run, so for those it is a function that gives p(e).
+        """
+        criterion, xp, single = self.criterion, namespace(merits), subsets.shape[1] == 1
         if criterion.integrated:
             return xp.exp(-merits)
+        if criterion.n_classes > 2 or (single and xp is np):
+            cov = self.matrices if self.own is None else self.own
+            return one_feature_errors(self.gaps, cov, self.priors, subsets[:, 0]) if single else None
         if xp is np and not criterion.priors.all():
             return np.zeros(len(subsets))
         if self.own is None:
             return criterion.linear_error(merits)
-        return xp.exp(log_errors(self.gaps[0], self.own, self.priors, subsets, merits > -np.inf))
+        if xp is not np:
+            return xp.exp(log_errors(self.gaps[0], self.own, self.priors, subsets, merits > -np.inf))
+        used = np.unique(subsets)
+        parts = self.gaps[0, used], ordered(self.own, used), self.priors, used.searchsorted(subsets), merits > -np.inf
+        return lambda: np.exp(log_errors(*parts))
 
     def ratings_without(self, subset: np.ndarray) -> np.ndarray:
         """The rating of a regular subset without each of its features, from one inverse."""

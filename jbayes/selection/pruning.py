@@ -8,26 +8,30 @@ drops the next, and once m - 2 are kept the last two are found by trying all pai
 import functools
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
-import jax
 import numpy as np
 from scipy.special import gammaln
 
 from jbayes.engine import compilation, plan
+from jbayes.engine.blas import one_blas_thread
 from jbayes.engine.cluster import Executor, map_job
 from jbayes.engine.devices import PerDevice, devices, replicated
 from jbayes.engine.workers import core_count, in_float64, spans
 from jbayes.selection.exact_errors import log_errors
-from jbayes.selection.kernels import bounds
+from jbayes.selection.kernels import bounds, in_calls, worth_compiling
 from jbayes.selection.kernels.bounds import FREE, IN, OUT, Split
 from jbayes.selection.leaders import Leaders, State
 from jbayes.selection.problem import MOST_INFLATION
-from jbayes.selection.screen import Screen, SubsetScorer
+from jbayes.selection.scorer import SubsetScorer
+from jbayes.selection.screen import Screen
 
 # Costs are rough nanoseconds of one core, as for the enumeration.
 _BATCH_COST = 1e6
 _CALL_COST = 5e5
+# The share of NumPy's time for a node that the compiled kernel saves.
+_KERNEL_SAVING = 0.25
 _MOST_LANES = 32
 _UNIT_BATCHES = 4
 _GPU_GROWTH = 16
@@ -72,7 +76,7 @@ class Pruning:
     def steps(self, state: State, executor: Executor = None) -> Iterator[State]:
         nodes = self.root if state.nodes is None else state.nodes
         # The screen is made here, once, and not by several workers at a time.
-        shares, _ = self._shares(nodes), self._screen
+        shares, _ = self._shares(nodes), self._on_devices
         n_tasks, n_units = (
             (2 * max(core_count(), len(devices())), 1) if executor is None else (_CLUSTER_TASKS, _TASK_UNITS)
         )
@@ -125,7 +129,8 @@ class Pruning:
     def expand(self, nodes: np.ndarray, leaders: Leaders) -> Expanded:
         """One unit of work."""
         wanted, free = self._wanted(nodes), nodes == FREE
-        place, if_reached, if_dropped = self._split(nodes, wanted)
+        with one_blas_thread():
+            place, if_reached, if_dropped = self._split(nodes, wanted)
         parent, dropped = np.nonzero(free & (place < wanted[:, None] - 2))
 
         def child(indices: np.ndarray) -> np.ndarray:
@@ -145,12 +150,19 @@ class Pruning:
 
     def _split(self, nodes: np.ndarray, wanted: np.ndarray) -> Split:
         """The kernel's answer, with bounds on the merit in place of those on the rating."""
-        padded = np.minimum(np.arange(len(nodes) + -len(nodes) % self.lanes), len(nodes) - 1).reshape(-1, self.lanes)
-        kernel, screen = compilation.compiled(bounds.split_nodes), self._screen.here()
-        parts = jax.device_get([kernel(screen, nodes[i], wanted[i]) for i in padded])
-        place, *ratings = (np.concatenate(each)[: len(nodes)] for each in zip(*parts, strict=True))
+        place, *ratings = self._ratings(nodes, wanted)
         ceiling = self._error_bounds(nodes)[:, None]
         return Split(place, *(np.minimum(self.scorer.problem.criterion.merit_bound(r), ceiling) for r in ratings))
+
+    def _ratings(self, nodes: np.ndarray, wanted: np.ndarray) -> Split:
+        screen = self._screen
+        shape = screen.criterion.name, screen.criterion.shared, screen.gaps.shape
+        if not worth_compiling(shape, _KERNEL_SAVING * (_CALL_COST + len(nodes) * self.node_cost)):
+            # NumPy refuses the whole batch if one factor fails, where the kernel sets that node aside.
+            with suppress(np.linalg.LinAlgError), np.errstate(all="ignore"):
+                return bounds.split_nodes(screen, nodes, wanted)
+        kernel = functools.partial(compilation.compiled(bounds.split_nodes), self._on_devices.here())
+        return in_calls(kernel, self.lanes, nodes, wanted)
 
     def _error_bounds(self, nodes: np.ndarray) -> np.ndarray:
         """Where the merit is an integral: that of all of a node's positions, which no subset of them beats."""
@@ -204,6 +216,10 @@ class Pruning:
         return np.exp(log_count(nodes) - log_count(self.root))
 
     @functools.cached_property
-    def _screen(self) -> PerDevice[Screen]:
+    def _screen(self) -> Screen:
         self.scorer.screen(self.k)
-        return replicated(self.scorer.make_screen(len(self.space.included) + self.scorer.n_positions))
+        return self.scorer.make_screen(len(self.space.included) + self.scorer.n_positions)
+
+    @functools.cached_property
+    def _on_devices(self) -> PerDevice[Screen]:
+        return replicated(self._screen)

@@ -9,6 +9,23 @@ from jbayes.pytree import Pytree, Static
 from jbayes.support.labels import Label
 
 
+class _WhenRead:
+    """A field that may be given as a function, which is called when the field is first read."""
+
+    def __set_name__(self, kind: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, owner: Any, kind: type) -> Any:
+        if owner is None:
+            raise AttributeError("it has no default")
+        if callable(value := vars(owner)[self._name]):
+            value = vars(owner)[self._name] = value()
+        return value
+
+    def __set__(self, owner: Any, value: Any) -> None:
+        vars(owner)[self._name] = value
+
+
 class Selection(Pytree):
     """The best subsets of k features, best first.
 
@@ -27,7 +44,7 @@ class Selection(Pytree):
 
     subsets: AnyArray
     scores: AnyArray
-    plugin_errors: AnyArray | None
+    plugin_errors: AnyArray | None = _WhenRead()  # type: ignore[assignment]
     criterion: Static[str]
     method: Static[str]
     optimal: Static[bool]

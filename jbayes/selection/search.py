@@ -30,7 +30,7 @@ from jbayes.selection.options import HEURISTICS, Options, whole_number
 from jbayes.selection.problem import MOST_INFLATION, Problem
 from jbayes.selection.pruning import Pruning
 from jbayes.selection.result import Selection
-from jbayes.selection.screen import SubsetScorer
+from jbayes.selection.scorer import SubsetScorer
 from jbayes.selection.sources import check_source, small_classes
 from jbayes.selection.space import Space
 from jbayes.support.labels import Label
@@ -118,7 +118,7 @@ class Search:
         self.scorers: dict[int, SubsetScorer] = {}
         self._small: dict[int, tuple[Label, ...]] = {}
         made: dict[Any, SubsetScorer] = {}
-        for k in self.ks:
+        for k in sorted(self.ks, reverse=True):
             small = small_classes(source, options.criterion in UNPOOLED, k)
             self._small[k] = () if is_traced(small) else tuple(itertools.compress(source.classes, small))
             if (key := k if is_traced(small) and options.criterion in UNPOOLED else self._small[k]) not in made:
@@ -277,7 +277,7 @@ class Search:
                 f"{total:,}: call it outside jit and vmap"
             )
         problem, space = self.scorers[k].problem, self.scorers[k].space
-        subsets = space.subsets(space.choices(k).rows(0, total))
+        subsets = space.subsets(space.choices(k).rows(range(total)))
         subsets = subsets[np.lexsort(subsets.T[::-1])]
         batches = np.resize(subsets, (-(-total // _TRACED_BATCH), min(total, _TRACED_BATCH), k)).astype(np.int32)
         keys = rounded(lax.stop_gradient(lax.map(problem.batch_merits, batches))).ravel()[:total]

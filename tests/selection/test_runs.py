@@ -3,6 +3,7 @@
 import itertools
 import math
 import tracemalloc
+from collections import defaultdict
 
 import jax
 import numpy as np
@@ -12,6 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jbayes as jb
 from jbayes.fitting.folds import stratified_folds
+from jbayes.selection import kernels
 from jbayes.selection.pruning import Pruning
 from jbayes.studies.kinds import run_study
 from tests.conftest import ROOT
@@ -88,7 +90,18 @@ def test_progress_rises_to_one():
         assert shares[-1] == pytest.approx(1)
 
 
-def test_other_data_of_the_same_shape_compile_nothing(compilations):
+def test_a_small_search_compiles_only_when_it_is_repeated(compilations, monkeypatch):
+    monkeypatch.setattr(kernels, "_asked", defaultdict(float))
+    for k, criterion in itertools.product([1, 3, 9], ["snr", "bhattacharyya"]):
+        jb.select_features(random_classes(np.random.default_rng(0), 19, shared=False), k, criterion=criterion)
+    jb.select_features(weak(41), 6, method="enumerate")
+    assert not compilations
+    assert any(kernels.worth_compiling("shape", kernels.COMPILE_COST / 3) for _ in range(4))
+
+
+@pytest.mark.slow
+def test_other_data_of_the_same_shape_compile_nothing(compilations, monkeypatch):
+    monkeypatch.setattr(kernels, "COMPILE_COST", 0)
     for seed in range(2):
         compilations.clear()
         for method in ("enumerate", "prune"):

@@ -12,7 +12,7 @@ from scipy import stats
 
 import jbayes as jb
 from jbayes.engine import plan
-from jbayes.selection import enumeration
+from jbayes.selection import enumeration, kernels
 from jbayes.selection.counting import Combinations
 from jbayes.selection.tails import least_pair_error
 from tests.selection_oracle import allowed, chain, random_classes, ranked, score
@@ -36,14 +36,15 @@ MORE_CASES = [
 ]
 
 
-@pytest.fixture(params=["numpy", "kernel", "gpu", "prune"])
+@pytest.fixture(params=["numpy", "kernel", "gpu", "prune", pytest.param("compiled prune", marks=pytest.mark.slow)])
 def method(request, monkeypatch):
     """Each exact way to search. Problems this small would never reach the enumeration's kernel."""
     monkeypatch.setattr(enumeration, "LEAST_COMPILED_COST", 0 if request.param in ("kernel", "gpu") else math.inf)
+    monkeypatch.setattr(kernels, "COMPILE_COST", math.inf if request.param == "prune" else 0)
     # Nor would they need a second unit of work.
     monkeypatch.setattr(enumeration, "_UNIT_COST", 2e4)
     with plan.forced(request.param == "gpu"):
-        yield "prune" if request.param == "prune" else "enumerate"
+        yield "prune" if "prune" in request.param else "enumerate"
 
 
 def assert_best(found, model, subsets, top, rtol=1e-9):
@@ -215,10 +216,26 @@ def test_fukunaga_i_lambda():
 
 def test_plugin_errors_are_given_only_where_exact():
     two, three = (random_classes(np.random.default_rng(0), 5, n_classes) for n_classes in (2, 3))
-    for model, k in ((two, 3), (three, 1)):
+    unequal = random_classes(np.random.default_rng(0), 5, shared=False)
+    for model, k in ((two, 3), (unequal, 3), (three, 1)):
         found = jb.select_features(model, k, top=2)
         assert_allclose(found.plugin_errors, [jb.bayes_error(model.subset(subset)) for subset in found.subsets])
     assert jb.select_features(three, 2).plugin_errors is None
+
+
+def test_plugin_errors_of_one_feature_against_a_fine_sum():
+    x, rng = np.linspace(-60, 60, 240_001), np.random.default_rng(0)
+    for count in 2, 3, 5, 9:
+        # Some classes are identical, some share only a mean or a variance, and one may never occur.
+        means, variances = rng.integers(-3, 4, (count, 6)) / 2, rng.choice([0.25, 1, 1, 9], (count, 6))
+        priors = rng.choice([1, 1, 4], count) * (np.arange(count) != 3)
+        model = jb.Classifier(jb.DiagonalGaussian(means, variances), priors=priors / priors.sum())
+        found = jb.select_features(model, 1, top=6)
+        for (i,), error in zip(found.subsets, found.plugin_errors, strict=True):
+            joint = model.priors * stats.norm.pdf(x[:, None], means[:, i], variances[:, i] ** 0.5)
+            assert_allclose(error, 1 - np.trapezoid(joint.max(1), x), atol=1e-7)
+    far = jb.Classifier(jb.Gaussian([[0.0], [40], [80]], [[1.0]]))
+    assert_allclose(jb.select_features(far, 1).plugin_errors, 4 / 3 * stats.norm.sf(20), rtol=1e-12)
 
 
 @pytest.mark.parametrize(("criterion", "n_classes", "shared"), CASES)
@@ -273,7 +290,7 @@ def test_any_stretch_of_the_combinations():
         assert combinations.count == len(expected)
         if expected:
             start, stop = sorted(rng.choice(len(expected) + 1, 2, replace=False))
-            assert combinations.rows(start, stop).tolist() == expected[start:stop]
+            assert combinations.rows(range(start, stop)).tolist() == expected[start:stop]
 
 
 @pytest.mark.parametrize(("n", "k"), [(34, 17), (300, 12), (200, 100)])
@@ -281,8 +298,8 @@ def test_counts_past_32_and_64_bits(n, k):
     starts = np.full(n, True)
     combinations, without_zero = Combinations(starts, k, starts), math.comb(n - 1, k - 1)
     assert combinations.count == math.comb(n, k) > 2**31
-    assert combinations.rows(without_zero - 1, without_zero + 1).tolist() == [
+    assert combinations.rows(range(without_zero - 1, without_zero + 1)).tolist() == [
         [0, *range(n - k + 1, n)],
         [*range(1, k + 1)],
     ]
-    assert combinations.row(combinations.count - 1) == [*range(n - k, n)]
+    assert combinations.rows(range(combinations.count - 1, combinations.count)).tolist() == [[*range(n - k, n)]]

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jbayes as jb
 from jbayes.fitting.folds import stratified_folds
-from jbayes.selection import criteria, enumeration, problem, screen
+from jbayes.selection import criteria, enumeration, kernels, problem, scorer
 from jbayes.sklearn import SNRSelector
 from tests.memory import peak_bytes
 from tests.selection_oracle import allowed, random_classes, ranked, score
@@ -49,6 +49,7 @@ def test_covariances_formed_in_blocks_give_the_same_subsets(monkeypatch, criteri
     expected = [jb.select_features(**options, **own, method="enumerate") for own in constraints]
     monkeypatch.setattr(problem, "_MOST_WRITTEN_OUT", 0)
     monkeypatch.setattr(enumeration, "LEAST_COMPILED_COST", 0 if compiled else np.inf)
+    monkeypatch.setattr(kernels, "COMPILE_COST", 0)
     monkeypatch.setattr(enumeration, "_UNIT_COST", 1e4)
     for own, other in zip(constraints, expected, strict=True):
         found = jb.select_features(**options, **own)
@@ -67,6 +68,25 @@ def test_a_low_rank_classifier_against_brute_force(monkeypatch, density, criteri
     found = jb.select_features(model, 2, top=3, criterion=criterion, exclude=range(9, 34))
     assert found.subsets.tolist() == best
     assert_allclose(found.scores, scores)
+
+
+@pytest.mark.parametrize("trouble", ["none", "strong feature", "near copies", "ties"])
+def test_the_float32_sieve_loses_no_pair(monkeypatch, trouble):
+    x, y = rows(24, 300, seed=1)
+    if trouble == "strong feature":
+        x[:, 70] += 1e3 * y
+    elif trouble == "near copies":
+        # Their correlations differ from 1 by less than float32 can tell.
+        x[:, 100:120] = x[:, :20] * (1 + 1e-4 * np.random.default_rng(0).normal(size=(24, 20)) + 3e-4 * y[:, None])
+    elif trouble == "ties":
+        x[:, 200:] = x[:, :100]
+    source, constraints = jb.moments(x, y), [{"k": 2}, {"k": 4, "include": [5, 9], "groups": [[1, 2]]}]
+    expected = [jb.select_features(source, top=12, **own) for own in constraints]
+    monkeypatch.setattr(problem, "_MOST_WRITTEN_OUT", 0)
+    monkeypatch.setattr(enumeration, "LEAST_COMPILED_COST", 0)
+    monkeypatch.setattr(enumeration, "_UNIT_COST", 1e4)
+    for own, other in zip(constraints, expected, strict=True):
+        assert_array_equal(jb.select_features(source, top=12, **own).subsets, other.subsets)
 
 
 def test_the_best_pair_of_many_features_takes_no_matrix_of_them(tmp_path):
@@ -183,7 +203,7 @@ def test_memory_is_near_the_numbers_that_the_limit_counts(k, options):
 def test_blocks_of_pairs_give_the_answer_of_all_at_once(monkeypatch, criterion, k, method):
     model = jb.fit(*rows(60, 7, 6), "lda").replace(priors=np.arange(1, 7) / 21)
     expected = jb.select_features(model, k, criterion=criterion, method=method, top=3)
-    for module in criteria, screen:
+    for module in criteria, scorer:
         monkeypatch.setattr(module, "BLOCK_NUMBERS", 8)
     found = jb.select_features(model, k, criterion=criterion, method=method, top=3)
     assert_array_equal(found.subsets, expected.subsets)
@@ -196,6 +216,7 @@ def test_the_kernel_takes_as_many_lanes_as_fit(monkeypatch, lanes):
     model = jb.fit(*rows(60, 9, 3), "lda")
     expected = jb.select_features(model, 4, top=3)
     monkeypatch.setattr(enumeration, "LEAST_COMPILED_COST", 0)
+    monkeypatch.setattr(kernels, "COMPILE_COST", 0)
     monkeypatch.setattr(enumeration, "_MOST_EXTENSIONS", 3 * 9 * lanes)
     assert_array_equal(jb.select_features(model, 4, top=3, method="enumerate").subsets, expected.subsets)
 

@@ -15,11 +15,13 @@ from jax import Array, lax
 
 from jbayes.arrays import AnyArray, matmul
 from jbayes.pytree import T
+from jbayes.selection.counting import next_place
 from jbayes.selection.criteria import Criterion
 from jbayes.selection.matrices import Factored, variances
 from jbayes.selection.screen import Extensions, Prefixes, Screen, close_pairs
 
 SIDE = 8
+MOST_BATCHES = 256
 # Pairs of classes that share a covariance are rated this many at a time: fewer if each needs an exponential.
 _MOST_UNROLLED_PAIRS = 48
 _MOST_UNROLLED_TERMS = 15
@@ -203,14 +205,25 @@ def _rate_batch(problem: Tiled, columns: Array, store: Array) -> tuple[Array, Ar
     return functools.reduce(jnp.maximum, list(best)).max(0), store
 
 
-def rate_batches(problem: Tiled, columns: Array, count: Array) -> Array:
-    """Rate the first `count` batches of `columns`, (batches, p, lanes)."""
+def rate_prefixes(problem: Tiled, ends: Array, before: Array, ranks: Array, lanes: int) -> Array:
+    """The best rating of each prefix from `ranks[0]` up to `ranks[1]`. `ends` and `before` are of `Combinations`.
 
-    def one(index: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        ratings, store = _rate_batch(problem, _pick(columns, index), state[1])
+    The kernel lists the prefixes itself. Listing them in NumPy would pass the GIL between the threads a hundred times
+    in each unit.
+    """
+
+    def place(state: tuple[Array, Array], before: Array) -> tuple[Any, Array]:
+        left, last = next_place(jnp, ends, before, *state)
+        return (left, last), last.astype(np.int32)
+
+    def rate(index: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        # The last prefix fills the last batch.
+        own = jnp.minimum(ranks[0] + index * lanes + np.arange(lanes), ranks[1] - 1)
+        ratings, store = _rate_batch(problem, lax.scan(place, (own, np.full(lanes, -1)), before)[1], state[1])
         return _put(state[0], index, ratings), store
 
-    rounds, (_, p, width) = _Rounds(problem.screen.criterion), columns.shape
-    rows = (p + 1) * rounds.matrices.shape[1] + rounds.pairs.shape[1] * (2 if rounds.criterion.shared else 4)
-    store = jnp.zeros((len(problem.singles), rounds.count, rows, SIDE, width))
-    return lax.fori_loop(0, count, one, (jnp.zeros(columns.shape[::2]), store))[0]
+    rounds = _Rounds(problem.screen.criterion)
+    rows = (len(before) + 1) * rounds.matrices.shape[1] + rounds.pairs.shape[1] * (2 if rounds.criterion.shared else 4)
+    store = jnp.zeros((len(problem.singles), rounds.count, rows, SIDE, lanes))
+    count = (ranks[1] - ranks[0] + lanes - 1) // lanes
+    return lax.fori_loop(0, count, rate, (jnp.zeros((MOST_BATCHES, lanes)), store))[0]
