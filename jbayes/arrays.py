@@ -14,8 +14,13 @@ FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 
 
 def namespace(*values: Any) -> Any:
-    """`jax.numpy` if any value is traced, else `numpy`."""
+    """For parameters: `jax.numpy` if any is traced, else `numpy`, which works in float64 even on JAX's arrays."""
     return jnp if is_traced(*values) else np
+
+
+def module_of(array: AnyArray) -> Any:
+    """For rows and results: the array's own library, so that a JAX array stays one, traced or not."""
+    return jnp if isinstance(array, jax.Array) else np
 
 
 def lift(*values: Any) -> tuple[Any, ...]:
@@ -110,8 +115,7 @@ def divide(values: AnyArray, by: AnyArray) -> AnyArray:
 
 def safe_log(values: AnyArray) -> AnyArray:
     """The logarithm, with -inf at zero and neither a warning nor a NaN gradient there."""
-    xp = jnp if isinstance(values, jax.Array) else np
-    zero = values == 0
+    xp, zero = module_of(values), values == 0
     return xp.where(zero, -xp.inf, xp.log(xp.where(zero, 1, values)))
 
 

@@ -1,7 +1,7 @@
 """`Batch`: the one way that rows, labels and weights come in, from an array, a frame or a file."""
 
 import dataclasses
-import re
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -17,13 +17,14 @@ from jbayes.data.pixels import Placement, is_pixel_array, pixel_rows
 from jbayes.data.schema import Schema
 from jbayes.data.screening import (
     MOST_SCREENED,
+    are_spoilt_numbers,
     point_out_codes,
     refuse_false_classes,
     screened_rows,
     without_identifiers,
 )
 from jbayes.data.totals import refuse_totals_class
-from jbayes.engine.rows import Columns, Rows, take_rows
+from jbayes.engine.rows import Columns, Rows, copy_rows, is_column_major, take_rows
 from jbayes.engine.sparse import SparseRows, is_sparse
 from jbayes.pytree import T
 from jbayes.support import limits
@@ -33,8 +34,6 @@ from jbayes.support.limits import Limit
 # Each row's index among some labels, or UNLABELLED; and those labels.
 Coded = tuple[np.ndarray, tuple[Label, ...]]
 NO_LABELS = object()
-_MANY_LEVELS = 20
-_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 
 
 @dataclass(frozen=True)
@@ -47,6 +46,7 @@ class Batch:
         codes: each row's index among `classes`, or UNLABELLED.
         levels, key, amounts, kept: see `Schema`.
         placement: if the rows are pixels of an image, which ones.
+        groups: a number for each row. Rows that share one are held out together.
     """
 
     numbers: Rows
@@ -60,6 +60,7 @@ class Batch:
     amounts: dict[str, Any] = field(default_factory=dict)
     kept: dict[str, Any] = field(default_factory=dict)
     placement: Placement | None = None
+    groups: np.ndarray | None = None
 
     def __len__(self) -> int:
         return self.numbers.shape[0]
@@ -78,6 +79,8 @@ class Batch:
 
     @property
     def number_names(self) -> tuple[str, ...] | None:
+        if not self.categories:
+            return self.features
         return self.features and tuple(name for i, name in enumerate(self.features) if i not in self.categories)
 
     @property
@@ -101,10 +104,8 @@ class Batch:
         """A run of the labelled rows, with the columns of their policy."""
         if span == slice(0, len(self)):
             return self
-        key, amounts = (
-            None if self.key is None else self.key[span],
-            {name: own[span] for name, own in self.amounts.items()},
-        )
+        key = None if self.key is None else self.key[span]
+        amounts = {name: own[span] for name, own in self.amounts.items()}
         return dataclasses.replace(self.take(span), key=key, amounts=amounts)
 
     def take(self, indices: np.ndarray | slice) -> "Batch":
@@ -115,7 +116,8 @@ class Batch:
             numbers = numbers.take(indices)
         else:
             numbers = numbers[indices] if isinstance(indices, slice) else take_rows(numbers, indices)
-        return Batch(numbers, self.codes[indices], self.classes, weights, self.features, categories, self.levels)
+        codes, groups = self.codes[indices], None if self.groups is None else self.groups[indices]
+        return Batch(numbers, codes, self.classes, weights, self.features, categories, self.levels, groups=groups)
 
 
 def read_batch(data: Any, schema: Schema, y: Any = NO_LABELS, weights: Any = None) -> Batch:
@@ -144,9 +146,8 @@ def read_batch(data: Any, schema: Schema, y: Any = NO_LABELS, weights: Any = Non
         if not sparse:
             refuse_totals_class(numbers, codes, classes)
     if levels is None and not (schema.screened or sparse) and numbers.shape[1] < MOST_SCREENED:
-        point_out_codes(
-            numbers[:: count // screened_rows(numbers.shape[1]) + 1], batch.number_names or range(numbers.shape[1])
-        )
+        screened = numbers[:: count // screened_rows(numbers.shape[1]) + 1]
+        point_out_codes(screened, batch.number_names or range(numbers.shape[1]))
     if levels is not None:
         guard_rows(batch.rows, schema)
     return batch
@@ -185,7 +186,7 @@ def _model_features(data: Any, schema: Schema, others: Sequence[Any]) -> tuple[A
             levels = tuple(tuple(range(len(own))) if own and isinstance(own[0], str) else own for own in levels)
         data, positions = array_frame(data), list(range(len(levels)))
         check_feature_count((len(data), len(data.names)), len(levels))
-    return *_columns(data, positions, list(map(bool, levels)), None), schema.features, levels
+    return *_columns(data, positions, levels, None), schema.features, levels
 
 
 def _new_features(data: Any, schema: Schema, others: Sequence[Any]) -> tuple[Any, ...]:
@@ -194,9 +195,9 @@ def _new_features(data: Any, schema: Schema, others: Sequence[Any]) -> tuple[Any
         frame, positions = data, data.new_features(names, data.taken_by(others) if names is None else ())
         # Listed categories may be given by their index among the columns, which must then all stay.
         if names is None and (isinstance(listed, bool) or all(isinstance(each, str) for each in listed)):
-            wanted = [at for at in positions if frame.names[at] in (() if isinstance(listed, bool) else listed)]
-            kept = {*wanted, *without_identifiers(frame.samples([at for at in positions if at not in wanted]))}
-            positions = [at for at in positions if at in kept]
+            asked = () if isinstance(listed, bool) else set(listed)
+            doubted = frame.samples([at for at in positions if frame.names[at] not in asked])
+            positions = without_identifiers(positions, doubted)
         names = names if names and not frame.lists else tuple(frame.names[at] for at in positions)
     elif listed or (listed is not False and not is_sparse(data) and np.asarray(data).dtype.kind in "OU"):
         frame = array_frame(data)
@@ -212,17 +213,10 @@ def _new_features(data: Any, schema: Schema, others: Sequence[Any]) -> tuple[Any
         coded = [index in indices or frame.holds_categories(at) for index, at in enumerate(positions)]
     numbers, categories = _columns(frame, positions, coded, limits.LEVELS)
     for index in () if isinstance(listed, bool) else categories.keys() - indices:
-        if _are_spoilt_numbers(categories[index][1]):
+        if are_spoilt_numbers(categories[index][1]):
             # This names the first cell that is no number.
             frame.numbers(positions[index])
     return numbers, categories, names, None
-
-
-def _are_spoilt_numbers(levels: Sequence[Label]) -> bool:
-    """Whether they are many numbers that a stray word has turned into text."""
-    if len(levels) < _MANY_LEVELS or not isinstance(levels[0], str):
-        return False
-    return 0 < sum(not _NUMBER.fullmatch(str(level)) for level in levels) <= len(levels) // _MANY_LEVELS
 
 
 def _check_features(names: Sequence[str] | None, count: int) -> None:
@@ -231,8 +225,11 @@ def _check_features(names: Sequence[str] | None, count: int) -> None:
         as_names(names, "features", count)
 
 
-def _columns(frame: Frame, positions: list[int], coded: list[bool], limit: Limit | None) -> tuple[Rows, Any]:
-    categories = {index: frame.categories(at, limit) for index, at in enumerate(positions) if coded[index]}
+def _columns(frame: Frame, positions: list[int], coded: Sequence[Any], limit: Limit | None) -> tuple[Rows, Any]:
+    """A `Batch`'s numbers and categories. `coded` is true for each of the latter."""
+    if not any(coded):
+        return frame.matrix(positions), {}
+    categories = {index: frame.categories(at, limit) for index, at in itertools.compress(enumerate(positions), coded)}
     return frame.matrix([at for index, at in enumerate(positions) if not coded[index]]), categories
 
 
@@ -251,6 +248,16 @@ def sorted_labels(labels: Sequence[Label]) -> tuple[tuple[Label, ...], np.ndarra
     return tuple(positions), np.array([positions[label] for label in labels], int)
 
 
+def _stacked(parts: list[Any]) -> Rows:
+    if all(isinstance(part, SparseRows) for part in parts):
+        return SparseRows(scipy.sparse.vstack([part.matrix for part in parts]))
+    ends, dtype = np.cumsum([part.shape[0] for part in parts]), np.result_type(*{part.dtype for part in parts})
+    rows = np.empty((ends[-1], parts[0].shape[1]), dtype, "F" if all(map(is_column_major, parts)) else "C")
+    for part, own in zip(parts, np.split(rows, ends[:-1]), strict=True):
+        copy_rows(part, slice(None), own)
+    return rows
+
+
 def concatenate(batches: Sequence[Batch]) -> Batch:
     """The labelled rows of batches with the same features, without their other columns."""
 
@@ -260,14 +267,15 @@ def concatenate(batches: Sequence[Batch]) -> Batch:
         codes = [np.array([*find_labels(own, labels), UNLABELLED], np.int32)[codes] for codes, own in parts]
         return np.concatenate(codes), labels
 
-    first, parts = batches[0], [each.numbers for each in batches]
-    matrices = [part.matrix for part in parts if isinstance(part, SparseRows)]
-    sparse = len(matrices) == len(parts)
-    numbers = SparseRows(scipy.sparse.vstack(matrices)) if sparse else np.concatenate([part[:] for part in parts])
+    first, numbers = batches[0], _stacked([each.numbers for each in batches])
     weights = None if first.weights is None else np.concatenate([each.frequencies for each in batches])
     categories = {at: merged([each.categories[at] for each in batches]) for at in first.categories}
     labels = merged([(each.codes, each.classes) for each in batches])
-    return Batch(numbers, *labels, weights, first.features, categories, first.levels)
+    groups = [each.groups for each in batches if each.groups is not None]
+    if 0 < len(groups) < len(batches):
+        raise ValueError("only some of the batches have groups: give `groups=` for all of them, or for none")
+    joined = np.concatenate(groups) if groups else None
+    return Batch(numbers, *labels, weights, first.features, categories, first.levels, groups=joined)
 
 
 class Job(Generic[T]):

@@ -17,6 +17,9 @@ UNLABELLED = -1
 _FIRST_LABELS = 4096
 # Every batch of a file stores its dictionary whole.
 _MOST_IN_DICTIONARY = 1000
+_BINARY = {kind.id for kind in (pa.binary(), pa.large_binary(), pa.binary_view(), pa.binary(1))}
+_TEXT = {kind.id for kind in (pa.string(), pa.large_string(), pa.string_view())}
+_CATEGORICAL = _BINARY | _TEXT | {pa.bool_().id, pa.dictionary(pa.int8(), pa.string()).id}
 
 
 class CellError(ValueError):
@@ -31,16 +34,11 @@ class CellError(ValueError):
 
 
 def is_categorical(kind: pa.DataType) -> bool:
-    text = kind in (pa.string(), pa.large_string(), pa.string_view()) or _is_binary(kind)
-    return (
-        text
-        or pa.types.is_dictionary(kind)
-        or kind == pa.bool_()
-        or getattr(kind, "extension_name", "") == "arrow.uuid"
-    )
+    return kind.id in _CATEGORICAL or getattr(kind, "extension_name", None) == "arrow.uuid"
 
 
 def arrow_column(values: Any, name: str, decode: bool = True) -> pa.ChunkedArray:
+    """A column of any library. With `decode` a dictionary's values are written out. `name` is for messages."""
     values = np.asarray(values, np.float32) if _is_bfloat16(values) else values
     kind = getattr(values, "dtype", None)
     # NumPy would turn pandas' integers into floats as soon as one is null.
@@ -60,11 +58,8 @@ def arrow_column(values: Any, name: str, decode: bool = True) -> pa.ChunkedArray
         raise ValueError(f"{name} must hold numbers, text or booleans, all of one type: {error}") from None
     column = column if isinstance(column, pa.ChunkedArray) else pa.chunked_array([column])
     if decode and pa.types.is_dictionary(column.type):
-        plain = column.type.value_type
-        parts = [_plain_text(part.dictionary).take(part.indices) for part in column.chunks]
-        return pa.chunked_array(
-            parts, pa.large_string() if pa.types.is_string_view(plain) or _is_binary(plain) else plain
-        )
+        chunks = column.chunks or [pa.nulls(0, column.type)]
+        return pa.chunked_array([_plain_text(chunk.dictionary).take(chunk.indices) for chunk in chunks])
     return _plain_text(column)
 
 
@@ -78,17 +73,13 @@ def _plain_text(column: Any) -> Any:
     kind = column.type
     if getattr(kind, "extension_name", None) == "arrow.uuid":
         text = pa.array([value and str(value) for value in column.to_pylist()], pa.large_string())
-    elif _is_binary(kind):
+    elif kind.id in _BINARY:
         text = pa.array(
             [value and value.decode(errors="backslashreplace") for value in column.to_pylist()], pa.large_string()
         )
     else:
         return column.cast(pa.large_string()) if pa.types.is_string_view(kind) else column
     return pa.chunked_array([text]) if isinstance(column, pa.ChunkedArray) else text
-
-
-def _is_binary(kind: pa.DataType) -> bool:
-    return kind in (pa.binary(), pa.large_binary(), pa.binary_view()) or pa.types.is_fixed_size_binary(kind)
 
 
 def number_column(values: Any, name: str) -> np.ndarray:
@@ -148,7 +139,7 @@ def encode_labels(
         )
     codes = np.array([*(indices.get(label, UNLABELLED) for label in seen), UNLABELLED], np.int32)
     same = codes[:-1].tolist() == list(range(len(seen))) and positions.max(initial=0) < len(seen)
-    return positions.astype(np.int32, copy=False) if same else pa.array(codes).take(positions).to_numpy(), classes
+    return positions.astype(np.int32, copy=False) if same else codes.take(positions), classes
 
 
 def _distinct(y: Any, name: str, limit: Limit | None) -> tuple[list[Any], np.ndarray]:
@@ -158,19 +149,28 @@ def _distinct(y: Any, name: str, limit: Limit | None) -> tuple[list[Any], np.nda
         first = y[:_FIRST_LABELS]
         if (top := int(y.max(initial=-1))) < len(first) and np.count_nonzero(np.bincount(first)) == top + 1 > 0:
             return list(range(top + 1)), y
-    column = arrow_column(y, name)
+    column = arrow_column(y, name, decode=False)
+    if pa.types.is_dictionary(column.type) and column.num_chunks == 1:
+        # Hashing indices is quicker than hashing text. A dictionary may hold repeats, nulls and values that no row has.
+        used, rows = _hashed(pa.chunked_array([column.chunk(0).indices]))
+        seen, positions = _distinct(_plain_text(column.chunk(0).dictionary).take(used), name, limit)
+        return seen, np.append(positions, np.int32(len(seen))).take(rows)
+    column = arrow_column(column, name) if pa.types.is_dictionary(column.type) else column
     if pa.types.is_null(column.type):
         column = column.cast(pa.string())
     if pa.types.is_decimal(column.type):
         column = column.cast(pa.float64() if column.type.scale > 0 else pa.int64())
-    # With no rows there is no chunk, and an older Arrow cannot make an empty dictionary of every type.
-    encoded = (
-        column.dictionary_encode().combine_chunks() if len(column) else column.combine_chunks().dictionary_encode()
-    )
+    values, positions = _hashed(column)
     if limit is not None:
-        limit.check(len(encoded.dictionary), f"{name} has at least")
-    positions = encoded.indices.fill_null(len(encoded.dictionary)) if encoded.null_count else encoded.indices
-    return encoded.dictionary.to_pylist(), positions.to_numpy()
+        limit.check(len(values), f"{name} has at least")
+    return values.to_pylist(), positions
+
+
+def _hashed(column: pa.ChunkedArray) -> tuple[pa.Array, np.ndarray]:
+    # With no rows there is no chunk, and an older Arrow cannot make an empty dictionary of every type.
+    coded = column.dictionary_encode().combine_chunks() if len(column) else column.combine_chunks().dictionary_encode()
+    positions = coded.indices.fill_null(len(coded.dictionary)) if coded.null_count else coded.indices
+    return coded.dictionary, positions.to_numpy()
 
 
 def cross_table(rows: np.ndarray, columns: np.ndarray, weights: Any, sizes: tuple[int, int]) -> np.ndarray:
@@ -204,10 +204,10 @@ def without_codes(column: pa.ChunkedArray, codes: Sequence[str]) -> pa.ChunkedAr
     """Nulls in place of the codes for a missing cell. A number matches by value, however it is written or stored."""
     if not codes:
         return column
-    column, values = arrow_column(column, "the column"), _numbers_among(codes)
+    column, values = arrow_column(column, "the column"), {*_numbers_among(codes)}
     if is_categorical(column.type):
         texts = (each for each in column.unique().to_pylist() if isinstance(each, str))
-        marked = [text for text in texts if text in codes or (text[:1] not in "tTfF" and spelled_value(text) in values)]
+        marked = [text for text in texts if text in codes or values.intersection(_numbers_among([text]))]
         found = pc.is_in(column, pa.array(marked, column.type))
     else:
         found = pa.array(is_code(number_column(column, "the column"), codes))
@@ -225,10 +225,11 @@ def _numbers_among(codes: Sequence[str]) -> list[float]:
 
 
 def relabelled(column: pa.ChunkedArray, names: dict[Any, Any]) -> pa.ChunkedArray:
-    """As text, with new names for some labels."""
+    """As text, with new names for some labels. None or "" is no label."""
     if not names:
         return column
-    (codes, seen), new = encode_labels(column, None), list(names.values())
+    (codes, seen), new = encode_labels(column, None), [None if name == "" else name for name in names.values()]
     found = find_labels(seen, list(names), loose=True)
-    renamed = [str(label if index is None else new[index]) for label, index in zip(seen, found, strict=True)]
-    return pa.chunked_array([pa.array(renamed, pa.string()).take(pa.array(codes, mask=codes == UNLABELLED))])
+    renamed = [label if index is None else new[index] for label, index in zip(seen, found, strict=True)]
+    texts = pa.array([None if label is None else str(label) for label in renamed], pa.string())
+    return pa.chunked_array([texts.take(pa.array(codes, mask=codes == UNLABELLED))])

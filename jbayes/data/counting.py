@@ -91,12 +91,7 @@ class CountSummary(Summary):
         own, more = (each.sums.with_classes(moments.classes) for each in (a, b))
         tables = {key: own.tables[key] + more.tables[key] for key in own.tables}
         sums = Sums(moments.classes, tables, own.negative or more.negative, own.fractional or more.fractional)
-        fitter, sample = (
-            a.fitter if repr(a.fitter) == repr(b.fitter) else None,
-            a.sample and b.sample and a.sample + b.sample,
-        )
-        profiled = self.profiled and other.profiled and self.profiled + other.profiled
-        return dataclasses.replace(self, moments=moments, sums=sums, fitter=fitter, sample=sample, profiled=profiled)
+        return dataclasses.replace(self, moments=moments, sums=sums, **self._shared(other))
 
     def __radd__(self, other: Any) -> "CountSummary":
         return self if isinstance(other, int) and other == 0 else self.__add__(other)
@@ -228,6 +223,5 @@ def _sample(batch: Batch) -> RowSample:
     affordable = _MOST_SAMPLED_CELLS * len(batch) // (rows.matrix.nnz + 1)
     most = int(np.clip(affordable, _LEAST_SAMPLED_ROWS, _MOST_SAMPLED_ROWS))
     chosen = usable[smallest_keys(batch.codes[usable], keys[usable], most)]
-    return RowSample(
-        ((dataclasses.replace(batch.take(chosen), weights=batch.frequencies[chosen]), keys[chosen]),), most
-    )
+    kept = dataclasses.replace(batch.take(chosen), weights=batch.frequencies[chosen])
+    return RowSample(((kept, keys[chosen]),), most)

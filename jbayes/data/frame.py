@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from jbayes.arrays import as_numbers, host_dtype, is_float
+from jbayes.arrays import as_numbers, host_dtype
 from jbayes.data.columns import CellError, arrow_column, encode_labels, is_categorical, number_column
 from jbayes.data.header import Header
 from jbayes.data.libraries import stored
 from jbayes.data.lists import list_matrix, list_width, side_by_side
-from jbayes.data.screening import SCREENED_ROWS
+from jbayes.data.screening import SCREENED_ROWS, may_identify
 from jbayes.engine.rows import Columns, Combined, Rows, take_columns
 from jbayes.engine.sparse import SparseRows, is_sparse
 from jbayes.support.labels import Label
@@ -44,14 +44,18 @@ class Frame(Header):
         self._table = stored(data)
         super().__init__(self._table.names)
         self._number_types = {kind: self._table.number_type(kind) for kind in set(self._table.kinds)}
+        self._columns: dict[int, Any] = {}
         self._matrices: dict[int, np.ndarray] = {}
+        self._last_blocks: dict[Any, tuple[list[int], int, Any]] = {}
 
     def column(self, name: str) -> Any:
         return self._column(self.positions([name])[0])
 
     def _column(self, position: int) -> Any:
         if (column := self.elements.get(position)) is None:
-            return self._table.column(position)
+            if position not in self._columns:
+                self._columns[position] = self._table.column(position)
+            return self._columns[position]
         return self._lists(column)[:, position - self.lists[column].start]
 
     def _subject(self, position: int) -> str:
@@ -72,33 +76,47 @@ class Frame(Header):
 
     def numbers(self, position: int) -> np.ndarray:
         """A column, with NaN for nulls."""
-        return number_column(self._column(position), self._subject(position))
+        column = self._column(position)
+        if position not in self.elements and (dtype := self._number_types[self._table.kinds[position]]) is not None:
+            return self._table.numbers(column, dtype)
+        return number_column(column, self._subject(position))
 
     def matrix(self, positions: Sequence[int]) -> Rows:
         """Columns as numbers. Few rows are copied, which is quicker than asking the library for each column."""
-        if self.elements.keys() & positions:
+        if self.elements and self.elements.keys() & positions:
             return self._with_lists(positions)
         if not positions:
             return np.empty((len(self), 0))
-        if len(self) > self._table.most_copied or not (blocks := self._blocks(positions, len(self))):
+        if not (blocks := self._blocks(positions, len(self))):
             return Columns([self.numbers(at) for at in positions])
         if len(blocks[0][0]) == len(positions):
             return blocks[0][1]
         rest = set(range(len(positions))).difference(*(indices for indices, _ in blocks))
         blocks += [([index], self.numbers(positions[index])[:, None]) for index in sorted(rest)]
+        if len(self) > self._table.most_copied:
+            columns = {index: own for indices, block in blocks for index, own in zip(indices, block.T, strict=True)}
+            return Columns([columns[index] for index in range(len(positions))])
         rows = np.empty((len(self), len(positions)), np.result_type(*{block.dtype for _, block in blocks}), "F")
         for indices, block in blocks:
             rows[:, indices] = block
         return rows
 
-    def _blocks(self, positions: Sequence[int], n_rows: int) -> list[tuple[list[int], np.ndarray]]:
+    def _blocks(self, positions: Sequence[int], n_rows: int) -> list[tuple[Sequence[int], np.ndarray]]:
         """The first rows of the columns that the library can read together, each with their indices in `positions`."""
-        groups, kinds, blocks = defaultdict(list), self._table.kinds, []
-        for index, at in enumerate(positions):
-            groups[kinds[at]].append(index)
+        groups: dict[Any, Any] = defaultdict(list)
+        if len(self._number_types) == 1 and positions:
+            groups[self._table.kinds[0]] = range(len(positions))
+        else:
+            for index, at in enumerate(positions):
+                groups[self._table.kinds[at]].append(index)
+        blocks = []
         for kind, indices in groups.items():
             if n_rows and (dtype := self._number_types[kind]) is not None:
-                blocks.append((indices, self._table.block([positions[index] for index in indices], n_rows, dtype)))
+                own = list(positions) if len(groups) == 1 else [positions[index] for index in indices]
+                # A fit asks twice: to screen the columns, and to read them.
+                if (last := self._last_blocks.get(kind)) is None or last[:2] != (own, n_rows):
+                    last = self._last_blocks[kind] = own, n_rows, self._table.block(own, n_rows, dtype)
+                blocks.append((indices, last[2]))
         return [(indices, block) for indices, block in blocks if block is not None]
 
     def _with_lists(self, positions: Sequence[int]) -> Rows:
@@ -121,20 +139,20 @@ class Frame(Header):
         return encode_labels(self._column(position), None, self._subject(position), limit)
 
     def samples(self, positions: Sequence[int]) -> dict[int, tuple[str, pa.ChunkedArray]]:
-        """The name and first cells of each of these columns, or none if it plainly holds measurements."""
-        columns, measured = [at for at in positions if at not in self.elements], set(self.elements)
-        for indices, first in self._blocks(columns, min(len(self), 1)):
-            measured.update(columns[index] for index in itertools.compress(indices, np.modf(first[0])[0]))
-        nothing = pa.chunked_array([], pa.float64())
+        """The name and first cells of those of these columns that may be identifiers."""
+        columns, plain = [at for at in positions if at not in self.elements], set()
+        for indices, block in self._blocks(columns, len(self) if len(self) <= SCREENED_ROWS else 2):
+            for index, first, second in zip(indices, block[0].tolist(), block[:2][-1].tolist(), strict=True):
+                if not may_identify(self.names[columns[index]], first, second):
+                    plain.add(columns[index])
 
         def head(at: int) -> pa.ChunkedArray:
             column = self._column(at)
-            if isinstance(column, np.ndarray) and is_float(column) and np.modf(column[:1])[0].any():
-                return nothing
-            column = getattr(column, "iloc", column)[:SCREENED_ROWS] if hasattr(column, "__getitem__") else column
+            if len(self) > SCREENED_ROWS and hasattr(column, "__getitem__"):
+                column = getattr(column, "iloc", column)[:SCREENED_ROWS]
             return arrow_column(column, self._subject(at))
 
-        return {at: (self.names[at], nothing if at in measured else head(at)) for at in positions}
+        return {at: (self.names[at], head(at)) for at in columns if at not in plain}
 
     def taken_by(self, others: Sequence[Any]) -> list[int]:
         """The columns that `others` name, or are."""

@@ -29,7 +29,7 @@ class Header:
         raise NotImplementedError
 
     def positions(self, wanted: Sequence[str]) -> list[int]:
-        return find_columns(wanted, self.names[: self.n_columns])
+        return _find_columns(wanted, self.names[: self.n_columns]) if wanted else []
 
     def column_of(self, position: int) -> int:
         return self.elements.get(position, position)
@@ -50,6 +50,9 @@ class Header:
     ) -> list[int]:
         """Where a model's features are: by name if it has `names`, and else the remaining columns in order."""
         if names is not None:
+            # A model is often asked about one row at a time, in just its own columns.
+            if self.names == list(names):
+                return list(range(len(names)))
             return self.feature_positions(names, functools.partial(Header.positions, self))
         if len(columns := self.spread(self.remaining(taken), count)) > count:
             columns = [at for at in columns if at not in maybe_taken]
@@ -116,10 +119,8 @@ def _is_index_name(name: str) -> bool:
     return name in ("", "Unnamed: 0") or name.startswith("__index_level_")
 
 
-def find_columns(wanted: Sequence[str], names: Sequence[str]) -> list[int]:
+def _find_columns(wanted: Sequence[str], names: Sequence[str]) -> list[int]:
     """The position of each wanted name. If none is exact, case and outer spaces are ignored."""
-    if not wanted:
-        return []
     asked, places = set(wanted), dict(zip(names, range(len(names)), strict=True))
     if len(places) == len(names) and len(asked) == len(wanted) and asked <= places.keys():
         return [places[name] for name in wanted]

@@ -6,10 +6,10 @@ before they are added: a level that a batch never saw is a variable that was alw
 
 import dataclasses
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import sparse
+import scipy
 
 from jbayes.data.batch import Batch, sorted_labels
 from jbayes.data.columns import UNLABELLED
@@ -69,10 +69,8 @@ class Variables(NamedTuple):
                 marks = np.eye(len(own) + 1, max(len(own), 1), dtype=np.float32)
                 marks[UNLABELLED] = np.nan
                 columns.append(marks[chunk.categories[at][0]])
-            yield (
-                span.start,
-                dataclasses.replace(chunk, numbers=np.column_stack(columns), categories={}, features=self.names),
-            )
+            expanded = np.column_stack(columns)
+            yield span.start, dataclasses.replace(chunk, numbers=expanded, categories={}, features=self.names)
 
     def joined(self, other: "Variables") -> "Variables":
         pairs = zip(self.levels, other.levels, strict=True)
@@ -87,14 +85,14 @@ class Variables(NamedTuple):
     def conversion(self, new: "Variables") -> "Conversion":
         old, places = self.listed(), {each: index for index, each in enumerate(new.listed())}
         cells = np.array([(row, places[each]) for row, each in enumerate(old) if each in places], int).reshape(-1, 2)
-        matrix = sparse.csr_array((np.ones(len(cells)), cells.T), shape=(len(old), len(places)))
+        matrix = scipy.sparse.csr_array((np.ones(len(cells)), cells.T), shape=(len(old), len(places)))
         return Conversion(matrix, np.searchsorted([at for at, _ in old], [at for at, _ in places]), new.names)
 
 
 class Conversion(NamedTuple):
     """The new variables are the old ones times `matrix`. Each is missing where its old variable `sources` is."""
 
-    matrix: sparse.csr_array
+    matrix: Any
     sources: np.ndarray
     names: tuple[str, ...] | None
 

@@ -29,12 +29,16 @@ class Stored:
         raise NotImplementedError
 
     def number_type(self, kind: Any) -> np.dtype | None:
-        """What `block` gives for this kind of column, or None if it cannot read it."""
-        return None
+        """The type that this kind of column is read as, or None unless it surely holds numbers."""
+        raise NotImplementedError
+
+    def numbers(self, column: Any, dtype: np.dtype) -> np.ndarray:
+        """A `column` that has this `number_type`, with NaN for nulls."""
+        return column
 
     def block(self, positions: list[int], n_rows: int, dtype: np.dtype) -> np.ndarray | None:
-        """The first rows of columns of one kind, in one call, with NaN for nulls. None if they must be read singly."""
-        return None
+        """The first rows of columns of one kind, in one call. None if they are better read singly."""
+        raise NotImplementedError
 
 
 def stored(data: Any) -> Stored:
@@ -50,7 +54,8 @@ def stored(data: Any) -> Stored:
 
 class _Dict(Stored):
     def __init__(self, data: Mapping[Any, Any]) -> None:
-        self.names, self._columns, self.kinds = list(map(str, data)), list(data.values()), [None] * len(data)
+        self.names, self._columns = list(map(str, data)), list(data.values())
+        self.kinds = [own.dtype if type(own) is np.ndarray and own.ndim == 1 else None for own in self._columns]
         for name, column in data.items():
             if isinstance(column, str) or not isinstance(column, Sized):
                 raise ValueError(f"column {name!r} is {column!r}, but must be a list: one row is [{column!r}]")
@@ -61,44 +66,75 @@ class _Dict(Stored):
     def column(self, position: int) -> Any:
         return self._columns[position]
 
+    def number_type(self, kind: Any) -> np.dtype | None:
+        return kind if kind is not None and kind.kind in "iuf" else None
+
+    def block(self, positions: list[int], n_rows: int, dtype: np.dtype) -> np.ndarray | None:
+        return None if n_rows > self.most_copied else np.array([self._columns[at][:n_rows] for at in positions]).T
+
 
 class _Pandas(Stored):
     most_copied = 16384
 
     def __init__(self, data: Any) -> None:
-        self._data, self.names, self.n_rows = data, list(map(str, data.columns.tolist())), len(data)
+        self._data, self._labels, self.n_rows = data, data.columns.tolist(), len(data)
+        self.names = list(map(str, self._labels))
+        self._by_label = {*map(type, self._labels)} == {str} and data.columns.is_unique
         # Comparing categorical types would compare their categories.
         self.kinds = [kind if kind.kind in "biuf" else None for kind in data.dtypes.tolist()]
 
     def column(self, position: int) -> Any:
-        return self._data.iloc[:, position]
+        # By its label, pandas finds it three times as fast.
+        return self._data[self._labels[position]] if self._by_label else self._data.iloc[:, position]
 
     def number_type(self, kind: Any) -> np.dtype | None:
         if isinstance(kind, np.dtype):
             return kind if kind.kind != "b" else None
         return _NUMBERS.get(str(getattr(kind, "numpy_dtype", None)))
 
-    def block(self, positions: list[int], n_rows: int, dtype: np.dtype) -> np.ndarray:
+    def numbers(self, column: Any, dtype: np.dtype) -> np.ndarray:
+        return column.to_numpy() if isinstance(column.dtype, np.dtype) else column.to_numpy(dtype, na_value=np.nan)
+
+    def block(self, positions: list[int], n_rows: int, dtype: np.dtype) -> np.ndarray | None:
         rows = self._data if n_rows == self.n_rows else self._data.iloc[:n_rows]
+        is_run = positions == list(range(positions[0], positions[-1] + 1))
+        if n_rows > self.most_copied and not (
+            is_run and _is_one_array(rows.iloc[:1, positions[0] : positions[-1] + 1])
+        ):
+            return None
+        if not is_run:
+            rows = rows.take(positions, axis=1)
+        elif len(positions) < len(self.names):
+            rows = rows.iloc[:, positions[0] : positions[-1] + 1]
         nulls = {} if isinstance(self.kinds[positions[0]], np.dtype) else {"na_value": np.nan}
-        return rows.take(positions, axis=1).to_numpy(dtype, **nulls)
+        return rows.to_numpy(dtype, **nulls)
+
+
+def _is_one_array(frame: Any) -> bool:
+    """Whether pandas can give these columns as a matrix without copying them."""
+    return np.may_share_memory(frame.to_numpy(), frame.to_numpy())
 
 
 class _Polars(Stored):
     def __init__(self, data: Any) -> None:
         self._data, self.names, self.n_rows = data, data.columns, len(data)
-        self.kinds = [type(kind).__name__ for kind in data.dtypes]
+        self.kinds = list(map(type, data.dtypes))
 
     def column(self, position: int) -> Any:
         return self._data.to_series(position)
 
     def number_type(self, kind: Any) -> np.dtype | None:
-        return _NUMBERS.get(kind.lower())
+        return _NUMBERS.get(kind.__name__.lower())
 
-    def block(self, positions: list[int], n_rows: int, dtype: np.dtype) -> np.ndarray:
+    def numbers(self, column: Any, dtype: np.dtype) -> np.ndarray:
+        return column.to_numpy().astype(dtype, copy=False)
+
+    def block(self, positions: list[int], n_rows: int, dtype: np.dtype) -> np.ndarray | None:
+        if n_rows > self.most_copied:
+            return None
         rows = self._data if n_rows == self.n_rows else self._data.head(n_rows)
-        names = [self.names[at] for at in positions]
-        return (rows if names == self.names else rows[names]).to_numpy().astype(dtype, copy=False)
+        rows = rows if positions == list(range(len(self.names))) else rows[[self.names[at] for at in positions]]
+        return rows.to_numpy().astype(dtype, copy=False)
 
 
 class _Arrow(Stored):
@@ -113,9 +149,17 @@ class _Arrow(Stored):
     def number_type(self, kind: Any) -> np.dtype | None:
         return _ARROW_NUMBERS.get(kind)
 
+    def numbers(self, column: Any, dtype: np.dtype) -> np.ndarray:
+        whole = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+        return whole.to_numpy(zero_copy_only=False).astype(dtype, copy=False)
+
     def block(self, positions: list[int], n_rows: int, dtype: np.dtype) -> np.ndarray | None:
-        rows = self._data.select(positions).slice(0, n_rows)
-        rows = rows.combine_chunks().to_batches()[0] if isinstance(rows, pa.Table) else rows
+        if n_rows > self.most_copied:
+            return None
+        rows = self._data if positions == list(range(len(self.names))) else self._data.select(positions)
+        rows = rows if n_rows == self.n_rows else rows.slice(0, n_rows)
+        if isinstance(rows, pa.Table):
+            rows = batches[0] if len(batches := rows.to_batches()) == 1 else rows.combine_chunks().to_batches()[0]
         try:
             # Arrow would round integers to float32 to make room for NaN.
             tensor = rows.to_tensor(null_to_nan=pa.types.is_floating(rows.schema.field(0).type), row_major=False)

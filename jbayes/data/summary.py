@@ -67,18 +67,40 @@ class Needs(NamedTuple):
 
 @dataclass(frozen=True)
 class Summary:
-    """All that `fit` needs of some rows. `a + b` summarises both sets of rows, and `0.9 * a` forgets."""
+    """All that `fit` needs of some rows. `summarize` and `summarize_files` make one.
 
-    # Of the features that are numbers.
+    `a + b` summarises both sets of rows, so data can be fitted a batch at a time. `0.9 * a` multiplies the rows'
+    weights, so that old batches fade. A summary holds only what the density that it was made for needs: sums for most,
+    a bounded sample for "auto", and all rows for a density such as "mixture".
+
+    Attributes:
+        moments: the `Moments` of the features that are numbers.
+        features: the features' names, or None.
+        level_counts: by a categorical feature's position, the weight of each (class, level).
+        fitter: the `Fitter` that it was made for, which `fit` uses unless it is given another.
+
+    Raises:
+        ValueError: when two summaries are added whose features, categories or kept rows differ.
+
+    Examples:
+        >>> import jbayes as jb
+        >>> monday = jb.summarize([[3.0], [5.0]], ["salmon", "salmon"], "lda")
+        >>> tuesday = jb.summarize([[6.0], [8.0]], ["bass", "bass"], "lda")
+        >>> jb.fit(monday + tuesday).density.means
+        array([[7.],
+               [4.]])
+        >>> (0.5 * monday + tuesday).moments.counts
+        array([2., 1.])
+    """
+
     moments: Moments
     features: tuple[str, ...] | None
-    # By position, the weight of each (class, level) of a categorical feature.
     level_counts: dict[int, Counter[tuple[Label, Label]]] = dataclasses.field(default_factory=dict, repr=False)
+    # The rows that are kept whole, and which those are, as `Needs.rows` says.
     held: tuple[ClassRows, ...] = dataclasses.field(default=(), repr=False)
     holds: str = "none"
     # How many of the held rows were left by the last condensing.
     n_condensed: int = 0
-    # The `Fitter` that it was made for, which `fit` uses unless it is given another.
     fitter: Any = None
     sample: RowSample | None = dataclasses.field(default=None, repr=False)
     # If the moments and held rows are those of indicators, what they stand for.
@@ -92,7 +114,7 @@ class Summary:
     def n_held(self) -> int:
         return sum(len(part.x) for part in self.held)
 
-    def condensed(self) -> "Summary":
+    def _condensed(self) -> "Summary":
         """With fewer incomplete rows that give the same fit. Waiting until they have doubled keeps this cheap."""
         if self.holds != "incomplete" or self.n_held < max(2 * self.n_condensed, _LEAST_CONDENSED):
             return self
@@ -102,6 +124,7 @@ class Summary:
 
     @property
     def n_features(self) -> int:
+        """The number of features, of both numbers and categories."""
         if self.variables is not None:
             return len(self.variables.levels)
         return self.moments.means.shape[1] + len(self.level_counts)
@@ -166,7 +189,11 @@ class Summary:
         return not (lacks or (needs.categorical is False and self.level_counts))
 
     def class_rows(self) -> list[tuple[np.ndarray, np.ndarray]]:
-        """For each class, the rows that are held, and their weights."""
+        """The rows that the fitter's `needs` asked to keep.
+
+        Returns:
+            For each class, its (n, d) rows and their (n,) weights.
+        """
         nothing = np.empty((0, self.moments.means.shape[1])), np.empty(0)
         parts = {label: [nothing] for label in self.moments.classes}
         for label, x, weights in self.held:
@@ -194,10 +221,8 @@ class Summary:
                 level_counts[position][classes[label], levels[level]] += count
         moments = self.moments.relabelled(list(classes.values()))
         held = tuple(part._replace(label=classes[part.label]) for part in self.held)
-        sample, variables = (
-            self.sample and self.sample.renamed(rename, rename_levels),
-            self.variables and self.variables.renamed(rename_levels),
-        )
+        sample = self.sample and self.sample.renamed(rename, rename_levels)
+        variables = self.variables and self.variables.renamed(rename_levels)
         renamed = dataclasses.replace(
             self,
             moments=moments,
@@ -210,7 +235,17 @@ class Summary:
         return renamed if variables is None else renamed.with_variables(variables.joined(variables))
 
     def scaled(self, by: float) -> Self:
-        """The summary of the same rows with `by` times their weights, which `by * summary` also gives."""
+        """Multiply the rows' weights, as `by * summary` also does.
+
+        Args:
+            by: a finite number above 0.
+
+        Returns:
+            The summary of the same rows with `by` times their weights.
+
+        Raises:
+            ValueError: when `by` is not such a number, or is traced.
+        """
         if is_traced(by) or not (by := read_factor(by)):
             raise ValueError("a summary's factor must be above 0, and not traced: jb.moments takes those too")
         counts = {at: Counter({key: by * n for key, n in own.items()}) for at, own in self.level_counts.items()}
@@ -247,12 +282,17 @@ class Summary:
         pools = may_pool and _worth_pooling(n_classes, self.moments.means.shape[1])
         moments, held = (self.moments.pool() if pools else self.moments) + other.moments, self.held + other.held
         n_condensed = max(self.n_condensed, other.n_condensed)
-        # An option may be an array, which == would not reduce to one answer.
-        fitter = self.fitter if repr(self.fitter) == repr(other.fitter) else None
-        sample = self.sample and other.sample and self.sample + other.sample
-        merged = Summary(moments, self.features, counts, held, self.holds, n_condensed, fitter, sample, self.variables)
-        profiled = self.profiled and other.profiled and self.profiled + other.profiled
-        return dataclasses.replace(merged, may_pool=may_pool, profiled=profiled).condensed()
+        merged = dataclasses.replace(self, moments=moments, level_counts=counts, held=held, n_condensed=n_condensed)
+        return dataclasses.replace(merged, may_pool=may_pool, **self._shared(other))._condensed()
+
+    def _shared(self, other: "Summary") -> dict[str, Any]:
+        """The fields that a sum of summaries has only if both do."""
+        return {
+            # An option may be an array, which == would not reduce to one answer.
+            "fitter": self.fitter if repr(self.fitter) == repr(other.fitter) else None,
+            "sample": self.sample and other.sample and self.sample + other.sample,
+            "profiled": self.profiled and other.profiled and self.profiled + other.profiled,
+        }
 
     @property
     def _indicated(self) -> list[int]:
@@ -305,7 +345,7 @@ class Summarizing(Job[Summary]):
         sample = RowSample.of(batch, holds == "sample") if holds in ("sample", "table") else None
         return Summary(
             moments, batch.features, level_counts, tuple(held), holds, sample=sample, may_pool=self.needs.pooled
-        ).condensed()
+        )._condensed()
 
     def _of_indicators(self, batch: Batch) -> Summary:
         # Without the products, two levels that turn out to be one could not be merged.

@@ -1,7 +1,7 @@
 """The row of totals that ends many a spreadsheet, and would pass for one more case."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +14,10 @@ from jbayes.support.labels import Label
 _WORD = re.compile(r"((grand |sub)?totals?|sum|summe|gesamt|totale?)\s*:?", re.IGNORECASE)
 # The cells may be shown with fewer digits than were added.
 _ROUNDING = 0.01
+
+
+def may_be_totals(cells: Iterable[str]) -> bool:
+    return any(_WORD.fullmatch(cell.strip()) for cell in cells)
 
 
 def ends_with_totals(text: pa.Table, whole: bool) -> str | None:
@@ -33,9 +37,7 @@ def ends_with_totals(text: pa.Table, whole: bool) -> str | None:
 def _adds_up(text: pa.ChunkedArray, whole: bool) -> bool:
     text = pc.replace_substring(pc.utf8_trim_whitespace(text), ",", ".")
     numbers = parse_numbers(pc.if_else(pc.match_substring_regex(text, r"\d"), text, None))
-    if numbers is None:
-        return False
-    return _is_total(numbers.to_numpy(), whole)
+    return numbers is not None and _is_total(numbers.to_numpy(), whole)
 
 
 def refuse_totals_class(numbers: Rows, codes: np.ndarray, classes: Sequence[Label]) -> None:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes.arrays import AnyArray, matmul
+from jbayes.arrays import AnyArray, matmul, module_of
 from jbayes.engine.sparse import as_bcoo, csr_run, csr_view
 
 CellFunction = Callable[[AnyArray], AnyArray]
@@ -86,10 +86,6 @@ class JaxCells(NamedTuple):
 Cells = HostCells | JaxCells
 # (T, d) rows: a dense array, or `Cells`.
 AnyRows = Any
-
-
-def module_of(array: AnyArray) -> Any:
-    return np if isinstance(array, np.ndarray) else jnp
 
 
 def each_cell(x: AnyRows, function: CellFunction) -> AnyRows:

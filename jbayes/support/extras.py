@@ -6,7 +6,7 @@ from contextlib import contextmanager
 # What each extra is for, and the package that it brings.
 EXTRAS = {
     "plot": ("plotting", "matplotlib"),
-    "sklearn": ("jbayes.sklearn, or reading libsvm,", "scikit-learn"),
+    "sklearn": ("jbayes.sklearn", "scikit-learn"),
     "cluster": ("running on a cluster", "dask[distributed]"),
     "excel": ("reading a workbook", "python-calamine"),
     "raster": ("reading an image", "rasterio"),

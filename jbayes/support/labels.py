@@ -53,9 +53,6 @@ def find_labels(wanted: Iterable[Any], labels: Sequence[Label], loose: bool = Fa
     exact: dict[Any, int] = {label: index for index, label in enumerate(labels)}
     if None not in (places := [exact.get(value) for value in wanted]):
         return places
-    wanted = list(wanted)
-    if all(value in exact for value in wanted):
-        return [exact[value] for value in wanted]
     spelled = {_composed(label): index for index, label in enumerate(labels)}
     typed = {label: index for label, index in exact.items() if not isinstance(label, str)}
 

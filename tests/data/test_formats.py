@@ -15,6 +15,8 @@ from numpy.testing import assert_allclose
 from sklearn.datasets import dump_svmlight_file
 
 import jbayes as jb
+from jbayes.data.columns import encode_labels
+from jbayes.data.frame import Frame
 
 Y = np.arange(40) % 2
 X = np.random.default_rng(0).normal(size=(40, 2)).round(3) + 3 * Y[:, None]
@@ -33,6 +35,8 @@ pytestmark = pytest.mark.usefixtures("small_batches")
         ("a.mat", lambda name: scipy.io.savemat(name, {"X": X, "y": Y, "version": 2}), "y"),
         ("a.npz", lambda name: np.savez(name, x=X, y=Y.astype(str)), "y"),
         ("a.npz", lambda name: np.savez(name, ROWS), -1),
+        ("a.npy", lambda name: np.save(name, np.ascontiguousarray(ROWS, ">f8")), -1),
+        ("a.npy", lambda name: np.save(name, np.asfortranarray(ROWS)), -1),
     ],
 )
 def test_every_format_gives_the_same_fit(name, write, label):
@@ -60,6 +64,22 @@ def test_what_is_ambiguous_or_not_read_is_named():
     for name, cause in (causes | {"bad.mat": "cannot be read as .mat"}).items():
         with pytest.raises(ValueError, match=cause):
             jb.fit_files(name, -1, "lda")
+
+
+def test_a_dictionary_s_repeats_nulls_and_unused_values_make_no_class():
+    coded = pa.DictionaryArray.from_arrays(pa.array([3, 0, None, 2, 4], pa.int8()), ["b", "unused", "b", "a", None])
+    for column, codes in (coded, [0, 1, -1, 1, -1]), (coded[2:3], [-1]), (pa.chunked_array([], coded.type), []):
+        found, classes = encode_labels(column, None)
+        assert (found.tolist(), classes) == (codes, ("a", "b") if len(codes) > 1 else ())
+
+
+@pytest.mark.parametrize("n_rows", [3, 20_000])
+def test_a_pandas_frame_of_one_array_is_read_in_place(n_rows):
+    x = np.arange(3.0 * n_rows).reshape(-1, 3)
+    frame = Frame(pd.DataFrame(x, columns=list("abc"), copy=False).assign(k=7, d=0.5))
+    assert np.shares_memory(frame.matrix([1, 2]), x)
+    for positions in [0, 1, 2, 3], [2, 0], [1, 2, 3, 4]:
+        assert_allclose(frame.matrix(positions)[:], np.c_[x, [[7, 0.5]] * n_rows][:, positions])
 
 
 def test_relations_lazy_frames_and_database_types():

@@ -77,6 +77,8 @@ def test_labels_can_be_mapped(cli):
     done = cli("evaluate", "model", "rows.csv", "--label", "y", "--relabel", "Y=yes", "--json")
     assert done.json["counts"] == expected.tolist()
     assert (jb.evaluate_files(MODEL, "rows.parquet", "y", relabel={1: "yes", 0: "no"}).counts == expected).all()
+    for nothing in None, "":
+        assert jb.summarize_files("rows.csv", "y", "naive", relabel={"Y": nothing}).moments.classes == ("no",)
     model = jb.fit_files(["rows.csv", "rows.parquet"], "y", "naive", relabel={"Y": 1, "no": 0})
     assert model.classes == (0, 1)
     np.testing.assert_allclose(model.priors, MODEL.priors)

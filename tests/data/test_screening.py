@@ -4,6 +4,8 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 
 import jbayes as jb
@@ -31,6 +33,16 @@ def test_identifiers_are_left_out_with_a_note_unless_they_are_named(cli):
         assert done.json["features"] == ["a", "income"]
         assert done.err.count("'mail' (e-mail addresses)") == done.err.count("--features") == 1
         assert b"example.org" not in Path("model").read_bytes()
+
+
+@pytest.mark.parametrize("n_rows", [100, 2500])
+def test_whole_numbers_are_screened_alike_in_every_library(n_rows):
+    count = np.arange(n_rows)
+    columns = {"flag": count % 2, "from 0": count, "late": np.append(np.nan, count[1:]), "row_id": 7.0 * count[::-1]}
+    for library in dict, pd.DataFrame, pl.DataFrame, pa.table:
+        table = library(columns) if library is dict else library(pd.DataFrame(columns))
+        with pytest.warns(jb.FitWarning, match=r"'from 0' \(row numbers\), 'late' \(row numbers\), 'row_id' \(ident"):
+            assert jb.summarize(table, count % 3, "lda").features == ("flag",)
 
 
 @pytest.mark.parametrize(("code", "column"), [(-999, "a"), (-9, "income"), (9999.9, "a")])

@@ -80,3 +80,41 @@ def test_an_output_that_appears_meanwhile_is_kept():
     with pytest.raises(ValueError, match="exists"):
         jb.score_files(MODEL, "a.csv", "out.csv", on_progress=lambda *_: Path("out.csv").write_text("theirs"))
     assert Path("out.csv").read_text() == "theirs"
+
+
+def test_an_output_that_has_lost_a_part_is_not_read():
+    for path in "in/k=1/a.parquet", "in/k=1/b.parquet", "in/k=1/c.parquet", "in/k=2/a.parquet":
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        ROWS.to_parquet(path)
+    jb.score_files(MODEL, "in", "days/1.csv/", keep=["a", "b", "y"], keep_partitions=True)
+    first, *others, last = sorted(Path("days").rglob("part-*"))
+
+    def count(data):
+        return jb.evaluate_files(MODEL, data, "y").n
+
+    def refused(part, fate, *inputs):
+        for data in inputs:
+            with pytest.raises(ValueError, match=f"{part.name} is {fate} since its job wrote it"):
+                count(data)
+
+    assert count("days") == 240
+    whole = last.read_bytes()
+    last.write_bytes(whole[: whole.rindex(b"\n", 0, -1) + 1])
+    refused(last, "changed", "days", "days/1.csv/k=2", [first, *others, last])
+    last.unlink()
+    refused(last, "gone", "days/1.csv", "days/*/*/*.csv", "days/**/*.csv", list(Path("days/1.csv").iterdir()))
+    # These do not ask for the lost part.
+    assert count("days/1.csv/k=1") == count("days/*/k=1/*") == count([first, *others]) == 180
+    first.unlink()
+    refused(first, "gone", others)
+    assert count(others[0]) == 60
+    Path("days/1.csv/_SUCCESS").write_text("")
+    assert count("days") == 120
+
+
+def test_a_glob_does_not_pass_over_an_unfinished_output():
+    Path("days/2/_unfinished-0123456789abcdef").mkdir(parents=True)
+    Path("days/1").mkdir()
+    ROWS.to_parquet("days/1/a.parquet")
+    with pytest.raises(ValueError, match="has not finished"):
+        jb.evaluate_files(MODEL, "days/*/*.parquet", "y")

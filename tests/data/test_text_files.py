@@ -86,13 +86,17 @@ def test_label_by_position(cli, name, content, options):
         (CLEAN + "1,2\n", "line 8 has 2 cell"),
         (CLEAN.replace("2.5,", "2.5,3,"), "line 3 has 4 cell"),
         ((CLEAN + "1,2\n").replace(",", " "), "line 8 has 2 cell"),
+        *(((CLEAN + row).replace(",", " "), "line 8 has 2 cell") for row in ("1,,Yes\n", ",2,Yes\n", "1,2,")),
         ("Title\n" + CLEAN.replace("35.5", "heavy"), "line 7, column 'mass': 'heavy' is not a number"),
         (CLEAN.replace("20.25,007", '20.25,"007'), "line 2 has a misplaced quote"),
         ("a;b;kind\n1,234;2;x\n5,678;3;y\n", "'1,234' could mark decimals or thousands"),
         ("a;b;kind\n1,5;2;x\n1.234;3;y\n", "line 3, column 'a': '1.234'"),
         (BODY.replace("1.5", "oops"), "--header or --no-header"),
         (CLEAN.replace("Yes", "Sí").encode("cp1252"), "--encoding"),
-        (CLEAN + "31.25,115.5,Total\n", "last row, 'Total', holds the totals"),
+        *(
+            (CLEAN + "31.25,115.5," + end, "last row, 'Total', holds the totals")
+            for end in ("Total", '"Total"\r\n', "Total\u00a0\n", "Total\n\n,,\n")
+        ),
         ("a,b,kind\n1.680,2,x\n818,3,y\n950,1,y\n", "'1.680' could mark decimals or thousands"),
         ("a,b\n1.5,2,0\n2.5,3,1\n", "one name too few"),
         ("", "empty"),
@@ -111,6 +115,17 @@ def test_formatted_numbers_do_not_become_categories(cli, shown):
     fit = "fit", "a.csv", "--label", "kind", "--density", "naive", "-o", "model"
     assert "line 2, column 'x'" in cli(*fit, status=2).err
     cli(*fit, "--categorical", "x")
+
+
+@pytest.mark.parametrize(("delimiter", "mark"), [(" ", "."), ("  \t", "."), (";", ","), ("; ", ",")])
+def test_segments_of_aligned_text_and_decimal_commas_give_every_row(delimiter, mark, small_batches):
+    x, y = np.random.default_rng(0).normal(size=(2000, 2)).round(4), np.arange(2000) % 2
+    lines = [f"{a}~{b}~{label}" for (a, b), label in zip(x, y, strict=True)]
+    lines[700], lines[1500], x[700, 1] = f"{x[700, 0]}~-9.5~0", lines[1500] + "\n", np.nan
+    Path("a.txt").write_text("\n".join(["a~b~y", *lines]).replace("~", delimiter).replace(".", mark))
+    found = jb.summarize_files("a.txt", "y", "naive", missing=[f"-9{mark}5"]).moments
+    assert found.feature_counts.tolist() == [[1000, 999], [1000, 1000]]
+    assert_allclose(found.means, [np.nanmean(x[y == label], 0) for label in (0, 1)])
 
 
 def test_a_class_may_be_called_total(cli):

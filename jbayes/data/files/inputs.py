@@ -153,9 +153,8 @@ def _screened(table: Table, columns: list[int], schema: Schema) -> list[int]:
         point_out_codes(np.stack([number_column(cells, name) for name, cells in numbers.items()], 1), list(numbers))
     if schema.features is not None:
         return columns
-    wanted = [] if isinstance(listed, bool) else _listed_features(table, listed)
-    kept = {*wanted, *without_identifiers({at: samples[at] for at in columns if at not in wanted})}
-    return [at for at in columns if at in kept]
+    asked = [] if isinstance(listed, bool) else _listed_features(table, listed)
+    return without_identifiers(columns, {at: sample for at, sample in samples.items() if at not in asked})
 
 
 def _align_positions(tables: Sequence[Table], wanted: Sequence[str]) -> None:

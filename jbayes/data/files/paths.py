@@ -5,6 +5,7 @@ import glob
 import itertools
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -13,6 +14,7 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
+from jbayes.support.atomic import read_json
 from jbayes.support.stores import StorePath, as_path
 from jbayes.support.transfers import is_remote, map_requests
 
@@ -55,27 +57,29 @@ def find_files(data: Paths) -> list[DataFile]:
     given = [path.remembering() if isinstance(path, StorePath) else path for path in map(as_path, given)]
     # A shell that expands folder/* passes what its writer keeps beside the data too.
     markers = [path for path in given if path.name in _MARKERS or is_unfinished(path.name)]
-    for marker in markers:
-        _check_whole(marker.parent)
-    if not (paths := [path for path in given if path not in markers]):
+    paths = [path for path in given if path not in markers]
+    globbed = {*(marker.parent for marker in markers), *_holders_of_parts(paths)}
+    above = {top for path in (*paths, *globbed) for top in _tops(_root(path))}
+    map_requests(lambda folder: _check_whole(folder, [*paths, *globbed]), globbed | above, is_remote(*given))
+    if not paths:
         raise ValueError(f"{markers[0]} is not data, and no other file is given")
-    map_requests(_check_whole, {top for path in paths for top in _tops(_root(path))}, is_remote(*paths))
     expanded = map_requests(_expand, paths, is_remote(*paths))
     found = [(file, path) for path, files in zip(paths, expanded, strict=True) for file in files]
     _refuse_versioned({file.resolve().parent for file, _ in found})
     values = [partition_values(file.parent) for file, _ in found]
     texts = {key for own in values for key, value in own.items() if value and not _WHOLE_NUMBER.fullmatch(value)}
-    return [
-        DataFile(
-            file,
-            {
-                key: pa.scalar(value, pa.string()).cast(pa.string() if key in texts else pa.int64())
-                for key, value in own.items()
-            },
-            path,
-        )
-        for (file, path), own in zip(found, values, strict=True)
-    ]
+
+    def typed(own: dict[str, str | None]) -> dict[str, pa.Scalar]:
+        return {key: pa.scalar(own[key], "string").cast("string" if key in texts else "int64") for key in own}
+
+    return [DataFile(file, typed(own), path) for (file, path), own in zip(found, values, strict=True)]
+
+
+def _holders_of_parts(paths: Sequence[Path]) -> list[Path]:
+    """The folders from which several parts are given, as they are when a shell expands folder/*.parquet."""
+    parts = {path for path in paths if path.name.startswith("part-")}
+    partitions = {each for parent in {part.parent for part in parts} for each in [parent, *_tops(parent)][:-1]}
+    return [folder for folder, count in Counter(each.parent for each in parts | partitions).items() if count > 1]
 
 
 def _refuse_versioned(folders: set[Path]) -> None:
@@ -99,11 +103,15 @@ def refuse_inside(output: Path, files: Iterable[DataFile], part: str | None) -> 
     """Raise for an output that would become part of what it is made from. `part` names a file in an output folder."""
     target = output.resolve() / (part or "")
     for given in {file.given for file in files if part or file.given.is_dir()}:
-        root = _root(given)
-        if target.parts[: len(start := root.resolve().parts)] == start:
-            names = target.parts[len(start) :]
-            if _leads_to(given.parts[len(root.parts) :], names) and not _is_hidden(target, root.resolve()):
-                raise ValueError(f"{output} would be read as part of {given} from now on: choose an output elsewhere")
+        if _covers(given, target) and not _is_hidden(target, _root(given).resolve()):
+            raise ValueError(f"{output} would be read as part of {given} from now on: choose an output elsewhere")
+
+
+def _covers(given: Path, target: Path) -> bool:
+    """Whether a file, folder or glob takes in this resolved path, which need not exist."""
+    root = _root(given)
+    start = root.resolve().parts
+    return target.parts[: len(start)] == start and _leads_to(given.parts[len(root.parts) :], target.parts[len(start) :])
 
 
 def _leads_to(pattern: Sequence[str], names: Sequence[str]) -> bool:
@@ -120,22 +128,28 @@ def _root(path: Path) -> Path:
     return path if path.exists() else next(each for each in (path, *path.parents) if not glob.has_magic(str(each)))
 
 
-def _matches(path: Path, root: Path) -> Iterable[Path]:
-    if is_remote(path):
-        return root.glob("/".join(path.parts[len(root.parts) :]))
-    return map(Path, glob.glob(str(path), recursive=True))
+def _matches(path: Path, root: Path) -> list[Path]:
+    if path == root:
+        return [root]
+    remote = is_remote(path)
+    found = root.glob("/".join(path.parts[len(root.parts) :])) if remote else glob.glob(str(path), recursive=True)
+    return [match for match in map(as_path, found) if not _is_hidden(match, root)]
 
 
 def _expand(path: Path) -> list[Path]:
     root = _root(path)
     if root == path and not path.is_dir():
         return [path]
-    wanted = [match for match in ([path] if root == path else _matches(path, root)) if not _is_hidden(match, root)]
+    wanted = _matches(path, root)
     folders: list[Any] = [match for match in wanted if is_remote(match) and match.is_dir()]
     map_requests(StorePath.list_all, folders, remote=bool(folders))
-    _check_whole(root)
+    found = {each: each.is_dir() for match in wanted for each in _walk(match)}
+    # A folder that has lost its parts, or has none yet, holds no match of a glob.
+    passed = (each for above in path.parents[: len(path.parts) - len(root.parts)] for each in _matches(above, root))
+    folders = [*filter(found.get, found), *(each for each in passed if each.is_dir())]
+    map_requests(lambda folder: _check_whole(folder, [path]), dict.fromkeys(folders), is_remote(path))
     # A writer with no rows for a part may leave it empty.
-    files = {file for match in wanted for file in _walk(match) if not file.is_file() or file.stat().st_size}
+    files = [file for file, is_dir in found.items() if not is_dir and (not file.is_file() or file.stat().st_size)]
     if not files:
         raise ValueError(f"{path}: {'the folder holds no data files' if root == path else 'no data file matches it'}")
     # A link such as latest -> day1 leads to the same rows again.
@@ -146,11 +160,9 @@ def _expand(path: Path) -> list[Path]:
 
 
 def _walk(path: Path) -> Iterator[Path]:
-    if not path.is_dir():
-        yield path
-        return
-    _check_whole(path)
-    for child in path.iterdir():
+    """This file or folder, and all below it."""
+    yield path
+    for child in path.iterdir() if path.is_dir() else ():
         if not _is_skipped(child):
             yield from _walk(child)
 
@@ -161,11 +173,25 @@ def _tops(folder: Path) -> list[Path]:
     return [folder.parent, *_tops(folder.parent)] if inner else []
 
 
-def _check_whole(folder: Path) -> None:
-    """Raise for a folder whose files are not its table."""
+def _check_whole(folder: Path, given: Sequence[Path]) -> None:
+    """Raise for a job's output that is not finished, or has since lost a part that the `given` paths take in."""
     with suppress(PermissionError):
-        if any(is_unfinished(path.name) for path in folder.glob(f"{UNFINISHED}*")) and not (folder / SUCCESS).exists():
-            raise ValueError(f"{folder} is the output of a job that has not finished: run that command again")
+        if not (success := folder / SUCCESS).is_file():
+            if any(is_unfinished(path.name) for path in folder.glob(f"{UNFINISHED}*")):
+                raise ValueError(f"{folder} is the output of a job that has not finished: run that command again")
+            return
+        # Other writers, such as Spark, record no parts.
+        if not (success.stat().st_size and isinstance(sizes := read_json(success).get("parts"), dict)):
+            return
+        if isinstance(folder, StorePath):
+            folder.list_all()
+        for name, size in sizes.items():
+            is_there = (part := folder / name).is_file()
+            if not (is_there and part.stat().st_size == size) and any(_covers(own, part.resolve()) for own in given):
+                raise ValueError(
+                    f"{part} is {'changed' if is_there else 'gone'} since its job wrote it: run that command again, "
+                    f"or delete {success} to read the folder as it is"
+                )
 
 
 def _is_skipped(path: Path) -> bool:

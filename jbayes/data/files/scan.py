@@ -24,10 +24,9 @@ from jbayes.data.files.table import Table, about
 from jbayes.data.formats.source import Segment
 from jbayes.data.missing import count_missing, refuse_missing
 from jbayes.engine.cluster import map_job
-from jbayes.engine.workers import map_units
+from jbayes.engine.workers import core_count, map_units
 from jbayes.pytree import T
 
-# They keep the cores busy while other units wait for an object store.
 _WAITING_THREADS = 4
 
 
@@ -74,7 +73,7 @@ def scan(
     """
     schema, n_rows = job.schema, 0
     missing = np.zeros(len(schema.levels or ()), np.int64)
-    with closing(_outcomes(inputs, units or units_of(inputs, job), functools.partial(_run, job, keeper))) as outcomes:
+    with closing(_outcomes(inputs, units or units_of(inputs, job), job, keeper)) as outcomes:
         for path, batches in itertools.groupby(outcomes, lambda pair: pair[0].path):
             rows_before, missing_before = n_rows, missing
             for table, outcome in batches:
@@ -92,7 +91,10 @@ def run_on_files(inputs: Inputs, job: Job[T]) -> T:
         return functools.reduce(operator.add, (outcome.result for _, outcome in outcomes))
 
 
-def _outcomes(inputs: Inputs, units: Sequence[FileUnit], run: Any) -> Generator[tuple[Table, Outcome], None, None]:
+def _outcomes(
+    inputs: Inputs, units: Sequence[FileUnit], job: Job[Any], keeper: Keeper | None
+) -> Generator[tuple[Table, Outcome], None, None]:
+    run = functools.partial(_run, job, keeper)
     expected = sum({id(unit.plan): unit.plan.table.source.n_rows for unit in units}.values())
     sent: deque[Table] = deque()
     rows_done: Counter[Table] = Counter()
@@ -108,8 +110,10 @@ def _outcomes(inputs: Inputs, units: Sequence[FileUnit], run: Any) -> Generator[
             # From this thread, one batch is spread over all cores.
             results = (run(unit) for unit in send(source))
         elif local:
-            # These units may hold their rows.
-            results = map_units(run, send(source), each=2, waiting=_WAITING_THREADS * inputs.remote)
+            # More threads keep the cores busy while units wait for an object store, or for a part to reach the disk.
+            waiting = _WAITING_THREADS if inputs.remote else (core_count() + 1) // 2 if keeper else 0
+            # Few are queued, since they may hold their rows.
+            results = map_units(run, send(source), each=2, waiting=waiting)
         else:
             results = map_job(run, send(source), inputs.executor)
         try:

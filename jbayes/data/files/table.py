@@ -1,7 +1,5 @@
 """Opening a data file, and choosing its columns."""
 
-import dataclasses
-import itertools
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -10,13 +8,10 @@ import pyarrow as pa
 
 from jbayes.data.columns import CellError, arrow_column, parse_numbers, without_codes
 from jbayes.data.files.paths import DataFile
-from jbayes.data.formats.binary import ArrowSource, ArrowStreamSource, NpySource, ParquetSource
-from jbayes.data.formats.libsvm import LibsvmSource, is_libsvm
-from jbayes.data.formats.loaded import LoadedSource, load_arff, load_mat, load_npz
+from jbayes.data.formats.opening import open_source
 from jbayes.data.formats.records import MISSING, TextOptions
-from jbayes.data.formats.source import Source, Wanted, is_position_name
+from jbayes.data.formats.source import Wanted, is_position_name
 from jbayes.data.formats.text import TextSource
-from jbayes.data.formats.workbooks import WORKBOOKS
 from jbayes.data.header import Header
 from jbayes.data.lists import element_type, list_width
 from jbayes.data.screening import SCREENED_ROWS
@@ -25,34 +20,6 @@ from jbayes.support.labels import names_or_positions
 from jbayes.support.stores import StorePath
 
 _GLANCED_ROWS = 256
-_BINARY = (
-    (ArrowStreamSource, b"\xff\xff\xff\xff", (".arrows",)),
-    (ParquetSource, b"PAR1", (".parquet", ".pq")),
-    (ArrowSource, b"ARROW1", (".arrow", ".feather", ".ipc")),
-    (NpySource, b"\x93NUMPY", (".npy",)),
-)
-_LOADERS = {".arff": load_arff, ".mat": load_mat, ".npz": load_npz}
-# By their first bytes, or by their suffix.
-_UNREAD: dict[bytes | str, str] = {
-    b"PK\x03\x04": "a zip archive",
-    b"\xfd7zXZ": "compressed with xz",
-    b"7z\xbc\xaf": "a 7z archive",
-    b"\x89HDF": "an HDF5 file",
-    b"SQLite f": "an SQLite database",
-    b"Obj\x01": "an Avro file",
-    b"\xd0\xcf\x11\xe0": "an Office document",
-    b"%PDF": "a PDF",
-    b"\x89PNG": "an image",
-    b"\xff\xd8\xff": "an image",
-    b"<?xml": "XML",
-    **dict.fromkeys((".json", ".jsonl", ".ndjson"), "JSON"),
-    **dict.fromkeys((".pkl", ".pickle", ".joblib"), "a Python pickle"),
-    **dict.fromkeys((".rds", ".rda", ".rdata"), "an R data file"),
-    **dict.fromkeys((".sas7bdat", ".xpt"), "a SAS file"),
-    **dict.fromkeys((".tif", ".tiff"), "an image"),
-    **{".dta": "a Stata file", ".sav": "an SPSS file", ".orc": "an ORC file", ".duckdb": "a DuckDB database"},
-    **{".html": "HTML", ".tar": "a tar archive", ".nc": "a NetCDF file", ".jbayes": "a model"},
-}
 
 
 @contextmanager
@@ -70,28 +37,6 @@ def about(path: Path, *others: type[Exception]) -> Iterator[None]:
         raise (TemporaryError if is_temporary(error) else ValueError)(f"{path}: {error}") from None
 
 
-def _open_source(path: Path, options: TextOptions, features: Sequence[str], others: Sequence[str]) -> Source:
-    if not path.is_file():
-        raise ValueError("it is not a regular file" if path.exists() else "there is no such file or folder")
-    with path.open("rb") as file:
-        start = file.read(8)
-    for kind, magic, suffixes in _BINARY:
-        if start.startswith(magic) or path.suffix.lower() in suffixes:
-            return kind(path)
-    if (suffix := path.suffix.lower()) in _LOADERS:
-        return LoadedSource(_LOADERS[suffix], path)
-    if is_libsvm(path):
-        return LibsvmSource(path)
-    if suffix in WORKBOOKS:
-        return TextSource(path, dataclasses.replace(options, delimiter=",", encoding="utf-8"), features, others)
-    for mark, what in _UNREAD.items():
-        if start.startswith(mark) if isinstance(mark, bytes) else mark == suffix:
-            raise ValueError(
-                f"it is {what}, which jbayes does not read: unpack it, or save its table as CSV or Parquet"
-            )
-    return TextSource(path, options, features, others)
-
-
 class Table(Header):
     """A file's columns, and after them those of its partition.
 
@@ -107,7 +52,7 @@ class Table(Header):
         expected = [name for name in features if name not in file.partitions]
         with about(file.path, OSError):
             # A worker has another working folder.
-            source = _open_source(file.path.absolute(), options, expected, names_among(others))
+            source = open_source(file.path.absolute(), options, expected, names_among(others))
         partitions = {key: value for key, value in file.partitions.items() if key not in source.names}
         self.source, self.is_text = source, isinstance(source, TextSource)
         self.missing_codes = () if options.missing == MISSING else options.missing
@@ -130,7 +75,7 @@ class Table(Header):
             return None
         if isinstance(kind, pa.FixedSizeListType):
             return kind.list_size
-        wanted = Wanted([position], [], _GLANCED_ROWS, lambda count: None)
+        wanted = Wanted([position], [], _GLANCED_ROWS)
         tables = (rows for segment in self.source.segments(1) for rows in self.source.read(segment, wanted))
         return next(filter(None, (list_width(rows.column(0), self.names[position]) for rows in tables)), 0)
 
@@ -150,18 +95,26 @@ class Table(Header):
         return [found[each] if isinstance(each, str) else each % width for each in given]
 
     def samples(self, positions: Sequence[int]) -> dict[int, tuple[str, pa.ChunkedArray]]:
-        """The name and first cells of each of these columns; those of text as numbers, where they all are."""
+        """The name and first cells of those of these columns that the file stores; as numbers, where they all are."""
         source, stored = self.source, sorted(at for at in positions if at < len(self.source.names))
-        cells = dict.fromkeys(positions, pa.chunked_array([], pa.null()))
-        wanted = Wanted(stored, [], SCREENED_ROWS, lambda count: None)
+        if not stored:
+            return {}
+        numbers = [at for at in stored if not source.holds_categories(at)]
         # A short first segment is quick to read, but every segment takes time to find.
-        first = source.segments(min(max(source.n_rows // 64, 4 * SCREENED_ROWS), 1 << 20))[0]
-        for rows in itertools.islice(source.read(first, wanted), 1) if stored else ():
-            for at, column in zip(stored, rows[:SCREENED_ROWS].columns, strict=True):
-                column = without_codes(arrow_column(source.labels(column), self.names[at]), self.missing_codes)
-                parsed = parse_numbers(column) if self.is_text else None
-                cells[at] = column if parsed is None else parsed
-        return {at: (self.names[at], column) for at, column in cells.items()}
+        first = source.first_segment(min(max(source.n_rows // 64, SCREENED_ROWS), 1 << 20))
+        if (rows := next(source.read(first, Wanted(stored, numbers, SCREENED_ROWS)), None)) is None:
+            return {}
+
+        def typed(at: int, column: pa.ChunkedArray) -> pa.ChunkedArray:
+            if not pa.types.is_floating(column.type):
+                column = arrow_column(source.labels(column), self.names[at])
+            column = without_codes(column, self.missing_codes)
+            parsed = parse_numbers(column) if self.is_text and not source.holds_categories(at) else None
+            return column if parsed is None else parsed
+
+        return {
+            at: (self.names[at], typed(at, own)) for at, own in zip(stored, rows[:SCREENED_ROWS].columns, strict=True)
+        }
 
     def has(self, column: str) -> bool:
         with suppress(ValueError):

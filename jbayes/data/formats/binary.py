@@ -1,5 +1,6 @@
 """Parquet, Arrow IPC and .npy files."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -104,9 +105,8 @@ class ArrowStreamSource(TypedSource):
 
     def read(self, segment: Segment, wanted: Wanted) -> Iterator[pa.Table]:
         with open_stream(self.path) as file:
-            yield from map(
-                pa.table, pa.ipc.open_stream(file, options=pa.ipc.IpcReadOptions(included_fields=wanted.positions))
-            )
+            options = pa.ipc.IpcReadOptions(included_fields=wanted.positions)
+            yield from map(pa.table, pa.ipc.open_stream(file, options=options))
 
 
 def _cell_bytes(rows: pa.RecordBatch | pa.Table) -> list[float]:
@@ -117,43 +117,18 @@ class NpySource(Source):
     named = False
 
     def __init__(self, path: Path) -> None:
-        self.path = path
-        array = self._matrix()
-        limits.COLUMNS.check(array.shape[1], "it has")
-        self.names, self.n_rows = position_names(array.shape[1]), len(array)
-        self.types = [pa.from_numpy_dtype(array.dtype)] * array.shape[1]
-
-    def _matrix(self) -> np.ndarray:
-        """On an object store it has only the matrix's shape and type."""
-        array = self._outline() if is_remote(self.path) else np.load(self.path, mmap_mode="r", allow_pickle=False)
-        if not isinstance(array, np.ndarray):
-            raise ValueError("it is an archive of arrays: save one matrix with numpy.save")
-        if array.ndim not in (1, 2) or array.dtype.kind not in "biuf":
-            raise ValueError(f"it holds {array.dtype} of shape {array.shape}, but must be a matrix of numbers")
-        return array if array.ndim == 2 else array[:, None]
-
-    def _outline(self) -> np.ndarray:
-        with self.path.open("rb") as file:
+        with path.open("rb") as file:
             is_first = np.lib.format.read_magic(file) == (1, 0)
             read_header = np.lib.format.read_array_header_1_0 if is_first else np.lib.format.read_array_header_2_0
             shape, self._by_column, self._dtype = read_header(file)
             self._start = file.tell()
-        outline = np.broadcast_to(np.zeros((), self._dtype), shape)
-        if self._start + outline.nbytes > self.path.stat().st_size:
+        if len(shape) not in (1, 2) or self._dtype.kind not in "biuf":
+            raise ValueError(f"it holds {self._dtype} of shape {shape}, but must be a matrix of numbers")
+        limits.COLUMNS.check(width := math.prod(shape[1:]), "it has")
+        if self._start + math.prod(shape) * self._dtype.itemsize > path.stat().st_size:
             raise ValueError(f"it is too short for its matrix of shape {shape}: copy it again")
-        return outline
-
-    def _fetch(self, where: range, positions: Sequence[int]) -> np.ndarray:
-        """These columns of these rows, from an object store."""
-        width, size, count = len(self.names), self._dtype.itemsize, min(where.stop, self.n_rows) - where.start
-        with open_native(self.path) as file:
-
-            def cells(first: int, count: int) -> np.ndarray:
-                return np.frombuffer(file.read_at(count * size, self._start + first * size), self._dtype)
-
-            if self._by_column:
-                return np.stack(map_requests(lambda at: cells(at * self.n_rows + where.start, count), positions, True))
-            return cells(where.start * width, count * width).reshape(count, width).T[positions]
+        self.path, self.names, self.n_rows = path, position_names(width), shape[0]
+        self.types = [pa.from_numpy_dtype(self._dtype)] * width
 
     def row_bytes(self, positions: Sequence[int]) -> float:
         return 8 * len(self.names)
@@ -162,9 +137,17 @@ class NpySource(Source):
         return [Segment(range(span.start, span.stop), False) for span in spans(max(self.n_rows, 1), batch_rows)]
 
     def read(self, segment: Segment, wanted: Wanted) -> Iterator[pa.Table]:
-        if is_remote(self.path):
-            columns = self._fetch(segment.where, wanted.positions)
-        else:
-            columns = self._matrix()[segment.where.start : segment.where.stop].T[wanted.positions]
+        width, size, start = len(self.names), self._dtype.itemsize, segment.where.start
+        count = min(segment.where.stop, self.n_rows) - start
+        with open_native(self.path) as file:
+
+            def cells(first: int, count: int) -> np.ndarray:
+                return np.frombuffer(file.read_at(count * size, self._start + first * size), self._dtype)
+
+            if self._by_column:
+                firsts = [at * self.n_rows + start for at in wanted.positions]
+                columns = np.stack(map_requests(lambda first: cells(first, count), firsts, is_remote(self.path)))
+            else:
+                columns = cells(start * width, count * width).reshape(count, width).T[wanted.positions]
         columns = columns.astype(columns.dtype.newbyteorder("="), order="C", copy=False)
         yield pa.table(list(columns), names=[self.names[position] for position in wanted.positions])

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from jbayes.data.formats.records import SPACES, Quoting, TextOptions, is_blank, open_text, records
+from jbayes.data.formats.records import SPACES, Quoting, TextOptions, open_text, records
 from jbayes.data.formats.source import position_names
 from jbayes.support import limits
 from jbayes.support.labels import listing, loosely
@@ -23,6 +23,8 @@ _QUOTED_CELL = re.compile(r'(?<![^,;\t|\r\n]) ?"(?:\\"(?![,;\t|\r\n])|""|[^"])*+
 _COMMENT = re.compile(r"[#%]|;;|//")
 _LEAST_JUDGED_CELLS, _JUDGED_CELLS = 10, 200
 _NUMBER = re.compile(r"[-+]?((\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|inf(inity)?)", re.IGNORECASE)
+# Most columns are these, and one match for all their cells is quicker.
+_PLAIN_NUMBERS = re.compile(r"(?:-?[0-9]++[.,]?+[0-9]*+\0)++")
 # A number as a spreadsheet shows it. Such a column is an error, where categories would be a silent misreading.
 _SHOWN_NUMBER = re.compile(
     rf"{_NUMBER.pattern}|[-+\u2212(]?[$€£¥]? ?(\d{{1,3}}([.,'\s]\d{{3}})+|\d+)([.,\uff0e]\d+)?\s?[-)%$€£¥]?",
@@ -61,9 +63,8 @@ def detect(path: Path, options: TextOptions, features: Sequence[str], others: Se
         limits.COLUMNS.check(max(map(line.count, _DELIMITERS)) + 1, "it has")
 
     def split(delimiter: str) -> tuple[list[tuple[int, list[str]]], int]:
-        rows = [(end, [cell.strip() for cell in cells]) for end, cells in records(lines, delimiter, quoting)]
-        rows = [row for row in rows if not is_blank(row[1])]
-        if not rows:
+        rows = [(end, list(map(str.strip, cells))) for end, cells in records(lines, delimiter, quoting)]
+        if not (rows := [row for row in rows if any(row[1])]):
             raise ValueError("the file is empty")
         return rows, max(statistics.multimode(len(cells) for _, cells in rows))
 
@@ -79,30 +80,33 @@ def detect(path: Path, options: TextOptions, features: Sequence[str], others: Se
     start, header = _find_header(table, width, options, features, others)
     # Quotes after a space are not quotes to a CSV reader.
     header = header and [re.sub(r'^"(.*)"$', r"\1", name) for name in header]
-    columns, skip = range(len(header or table[start])), rows[start - 1][0] if start else 0
+    n_columns, skip = len(header or table[start]), rows[start - 1][0] if start else 0
     data = [cells for cells in table[start:] if len(cells) == width]
+    columns = [*zip(*data, strict=True), *[()] * n_columns][:n_columns]
     return Dialect(
         delimiter,
         quoting,
-        len(columns),
+        n_columns,
         skip,
         4 * sum(map(len, lines[:skip])),
         header,
         has_rows=bool(data),
         line_length=statistics.fmean(map(len, lines[skip:] or lines)),
-        trailing=len(columns) > 1 and not any(row[-1] for row in data),
-        number_shares=[_number_share(data, column, options) for column in columns],
-        commas=[_telling_comma(data, column) for column in columns],
-        points=[_telling_point(data, column, options) for column in columns],
+        trailing=n_columns > 1 and not any(row[-1] for row in data),
+        number_shares=[_number_share(cells, options) for cells in columns],
+        commas=list(map(_telling_comma, columns)),
+        points=[_telling_point(cells, options) for cells in columns],
     )
 
 
 def _quoting(text: str) -> Quoting:
     """Spark puts a backslash before an inner quote, and Weka puts single quotes around a cell."""
-    if any('\\"' in cell[1:-1].replace('\\""', "") for cell in _QUOTED_CELL.findall(text)):
+    if "\\" in text and any('\\"' in cell[1:-1].replace('\\""', "") for cell in _QUOTED_CELL.findall(text)):
         return Quoting(escape="\\")
+    if "'" not in text or '"' in text:
+        return Quoting()
     opened = re.findall(r"(?<![^,;\t|\r\n])'(?:([^'\r\n]|'')*+('(?![^,;\t|\r\n]))?)", text)
-    return Quoting("'") if opened and '"' not in text and all(closed for _, closed in opened) else Quoting()
+    return Quoting("'") if opened and all(closed for _, closed in opened) else Quoting()
 
 
 def _find_header(
@@ -131,9 +135,9 @@ def _find_header(
 
 def _completed(names: list[str], data: list[list[str]], options: TextOptions) -> list[str]:
     """A header with one name too few. R leaves the row names without one, and some files the label."""
-    firsts, width = [cells[0] for cells in data], len(names) + 1
-    first_is_text, last_is_text = (_number_share(data, column, options) <= 0.5 for column in (0, width - 1))
-    if not any(cells[-1] for cells in data):
+    firsts, lasts, width = [cells[0] for cells in data], [cells[-1] for cells in data], len(names) + 1
+    first_is_text, last_is_text = (_number_share(cells, options) <= 0.5 for cells in (firsts, lasts))
+    if not any(lasts):
         return [*names, ""]
     if len(set(firsts)) == len(firsts) and (first_is_text or all(map(str.isdecimal, firsts))):
         return ["", *names]
@@ -144,28 +148,26 @@ def _completed(names: list[str], data: list[list[str]], options: TextOptions) ->
 
 def _sniff_delimiter(lines: list[str]) -> str:
     """The delimiter that splits the most lines alike, and among those the one that makes the most columns."""
-    plain = _QUOTED_CELL.sub("q", "".join(lines)).splitlines()
+    text = "".join(lines)
+    plain = (_QUOTED_CELL.sub("q", text) if '"' in text else text).splitlines()
 
     def evidence(delimiter: str) -> tuple[int, int]:
         widths = Counter(line.count(delimiter) + 1 for line in plain if line.strip())
         count, width = max(((count, width) for width, count in widths.items()), default=(0, 1))
         return (count, width) if width > 1 else (0, 1)
 
-    return max(_DELIMITERS, key=evidence)
+    return max((each for each in _DELIMITERS if each == "," or each in text), key=evidence)
 
 
 def _beside_decimal_commas(lines: list[str]) -> str | None:
     """A semicolon or tab that splits all lines but a title alike, and leaves commas only in numbers."""
     filled = [line for line in lines if line.strip()]
     for delimiter in ";\t":
-        start = next((at for at, line in enumerate(filled[: len(filled) // 2 + 1]) if delimiter in line), 0)
-        rows = [cells for _, cells in records(filled[start:], delimiter)]
+        start = next((at for at, line in enumerate(filled[: len(filled) // 2 + 1]) if delimiter in line), None)
+        rows = [] if start is None else [cells for _, cells in records(filled[start:], delimiter)]
         with_comma = [cell.strip() for cells in rows for cell in cells if "," in cell]
-        if (
-            with_comma
-            and all(len(cells) == len(rows[0]) > 1 for cells in rows)
-            and all(map(_NUMBER.fullmatch, with_comma))
-        ):
+        alike = all(len(cells) == len(rows[0]) > 1 for cells in rows)
+        if with_comma and alike and all(map(_NUMBER.fullmatch, with_comma)):
             return delimiter
     return None
 
@@ -197,12 +199,14 @@ def _has_header(table: list[list[str]], options: TextOptions, features: Sequence
         return True
 
     filled = [column for column, cell in enumerate(first) if cell not in options.missing]
-    tops = [first[column] for column in filled if not below or _number_share(below[:50], column, options) > 0.5]
+    columns = list(zip(*below, strict=True))
+    # The first cells of the columns of numbers.
+    tops = [first[at] for at in filled if not below or _number_share(columns[at][:50], options) > 0.5]
     numbers = [cell for cell in tops if _NUMBER.fullmatch(cell)]
     if tops and not numbers:
         return True
     # A name does not come up again in its column, as a category or a small count does.
-    recurring = sum(any(cells[column] == first[column] for cells in below) for column in filled)
+    recurring = sum(first[at] in columns[at] for at in filled) if below else 0
     if not tops and (len(filled) < len(first) or 2 * recurring >= len(filled) or any(map(_NUMBER.fullmatch, first))):
         return False
     if not tops and not recurring:
@@ -228,23 +232,37 @@ def _unlike_their_columns(first: list[str], below: list[list[str]]) -> bool:
     return 2 * sum(outside) > len(first) - 1
 
 
-def _number_share(rows: list[list[str]], column: int, options: TextOptions) -> float:
+def _first_filled(column: Sequence[str], options: TextOptions) -> list[str]:
+    return list(itertools.islice(itertools.filterfalse(set(options.missing).__contains__, column), _JUDGED_CELLS))
+
+
+def _number_share(column: Sequence[str], options: TextOptions) -> float:
     """The share of a column's first filled cells that are numbers; NaN if none is filled."""
-    filled = (row[column] for row in rows if column < len(row) and row[column] not in options.missing)
-    cells = list(itertools.islice(filled, _JUDGED_CELLS))
-    return sum(bool(_SHOWN_NUMBER.fullmatch(cell)) for cell in cells) / len(cells) if cells else float("nan")
+    cells = _first_filled(column, options)
+    if _PLAIN_NUMBERS.fullmatch("\0".join([*cells, ""])):
+        return 1.0
+    return (
+        sum(n for cell, n in Counter(cells).items() if _SHOWN_NUMBER.fullmatch(cell)) / len(cells)
+        if cells
+        else float("nan")
+    )
 
 
-def _telling_comma(rows: list[list[str]], column: int) -> str | None:
-    cells = (row[column] for row in rows if column < len(row) and "," in row[column])
-    return min(filter(_NUMBER.fullmatch, cells), key=lambda cell: bool(_MAY_BE_THOUSANDS.fullmatch(cell)), default=None)
+def _telling_comma(column: Sequence[str]) -> str | None:
+    """A number whose comma cannot mark thousands, or else any with a comma."""
+    if "," not in "".join(column):
+        return None
+    numbers = filter(_NUMBER.fullmatch, (cell for cell in column if "," in cell))
+    first = next(numbers, None)
+    return first and next(itertools.filterfalse(_MAY_BE_THOUSANDS.fullmatch, itertools.chain([first], numbers)), first)
 
 
-def _telling_point(rows: list[list[str]], column: int, options: TextOptions) -> str | None:
+def _telling_point(column: Sequence[str], options: TextOptions) -> str | None:
     """1.680 beside 818: every point has three digits after it, and the numbers without one are far larger."""
-    cells = [row[column] for row in rows[:_JUDGED_CELLS] if column < len(row) and row[column] not in options.missing]
-    pointed, whole = [cell for cell in cells if "." in cell], [int(cell) for cell in cells if cell.isdecimal()]
-    if not (pointed and whole and max(whole) < 1000 and all(map(_POINT_AND_THREE.fullmatch, pointed))):
+    cells = _first_filled(column[:_JUDGED_CELLS], options)
+    if not ((pointed := [cell for cell in cells if "." in cell]) and all(map(_POINT_AND_THREE.fullmatch, pointed))):
+        return None
+    if not (whole := [float(cell) for cell in cells if cell.isdecimal()]) or max(whole) >= 1000:
         return None
     return pointed[0] if statistics.median(whole) > 10 * statistics.median(map(float, pointed)) else None
 

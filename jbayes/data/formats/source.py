@@ -22,7 +22,7 @@ class Wanted(NamedTuple):
     numbers: list[int]
     batch_rows: int
     # Told how many empty rows were left out.
-    on_blank: Callable[[int], None]
+    on_blank: Callable[[int], None] = lambda count: None
 
 
 class Source:
@@ -46,6 +46,9 @@ class Source:
     def segments(self, batch_rows: int) -> list[Segment]:
         """At least one, and of about a batch each where the format allows."""
         raise NotImplementedError
+
+    def first_segment(self, batch_rows: int) -> Segment:
+        return self.segments(batch_rows)[0]
 
     def read(self, segment: Segment, wanted: Wanted) -> Iterator[pa.Table]:
         """The wanted columns, in tables of any size."""

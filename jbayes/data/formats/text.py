@@ -29,11 +29,11 @@ from jbayes.data.formats.records import (
 )
 from jbayes.data.formats.source import Segment, Source, Wanted, position_names
 from jbayes.data.formats.workbooks import WORKBOOKS
-from jbayes.data.totals import ends_with_totals
+from jbayes.data.totals import ends_with_totals, may_be_totals
 from jbayes.engine.workers import spans
 from jbayes.support.transfers import is_remote, map_requests
 
-_BLOCK_BYTES = 4 << 20
+_BLOCK_BYTES, _CACHED_BYTES = 4 << 20, 1 << 16
 _ALIGNED_CELLS = 1 << 17
 # A file is cut only where this much text, and this many lines, are plain rows.
 _PLAIN_BYTES, _PLAIN_LINES = 1 << 14, 32
@@ -52,8 +52,9 @@ class TextSource(Source):
         else:
             self.names = position_names(dialect.width - dialect.trailing)
         self.types = [pa.string()] * len(self.names)
-        self._compressed = path.suffix.lower() in (*COMPRESSIONS, *WORKBOOKS)
-        unpacked = self._size * (_USUAL_COMPRESSION if self._compressed else 1)
+        compressed = path.suffix.lower() in (*COMPRESSIONS, *WORKBOOKS)
+        self._can_cut = options.encoding == "utf-8" and not compressed
+        unpacked = self._size * (_USUAL_COMPRESSION if compressed else 1)
         self.n_rows = max(round(unpacked / dialect.line_length), 1) * dialect.has_rows
 
     def row_bytes(self, positions: Sequence[int]) -> float:
@@ -63,15 +64,18 @@ class TextSource(Source):
         # A column that is mostly numbers stays one, so that a stray word in it is reported.
         return self._dialect.number_shares[position] <= 0.5
 
-    def segments(self, batch_rows: int) -> list[Segment]:
-        if self._compressed or self._options.encoding != "utf-8" or self._is_aligned:
+    def segments(self, batch_rows: int, most: int | None = None) -> list[Segment]:
+        if not self._can_cut:
             return [Segment(range(0), True)]
         # A little short of a batch, since later lines may be shorter.
         step = max(int(0.9 * batch_rows * self._dialect.line_length), 1)
-        offsets = range(self._dialect.skip_length + step, self._size, step)
+        offsets = range(self._dialect.skip_length + step, self._size, step)[:most]
         found = map_requests(self._cut_after, offsets, is_remote(self.path))
         cuts = sorted({0, self._size, *filter(None, found)})
         return [Segment(range(start, stop), stop - start > 1.5 * step) for start, stop in itertools.pairwise(cuts)]
+
+    def first_segment(self, batch_rows: int) -> Segment:
+        return self.segments(2 * batch_rows, 1)[0]
 
     def _cut_after(self, offset: int) -> int | None:
         """The start of the next line, unless that may lie inside a quoted cell."""
@@ -133,35 +137,50 @@ class TextSource(Source):
 
     def _read_clean(self, segment: Segment, wanted: Wanted) -> pa.Table | None:
         """A segment with its numbers converted as it is parsed, which is quicker; None if it needs a closer look."""
-        has_commas = self._options.decimal == "," or any(self._dialect.commas[at] for at in wanted.numbers)
-        if segment.long or segment.where.stop == self._size or has_commas or not wanted.numbers:
+        dialect, where = self._dialect, segment.where
+        mark = self._options.decimal or ("," if any(dialect.commas[at] for at in wanted.numbers) else ".")
+        # Arrow would take a code such as -9,9 for a number, if spaces stood around it.
+        if segment.long or (mark == "," and "," in "".join(self._options.missing)):
             return None
-        names = position_names(self._dialect.width)
-        numbers = dict.fromkeys((names[at] for at in wanted.numbers), pa.float64())
+        with open_bytes(self.path, where) as file:
+            # Without a size, Arrow joins it from small pieces.
+            text = file.read(len(where))
+        # Only a quote or an escape can hide a line break, and looking for them takes a fifth of the time.
+        quoted = any(each.encode() in text for each in dialect.quoting if each)
+        if self._is_aligned:
+            if (single := _singly_spaced(text, quoted)) is None:
+                return None
+            text = single
+        if where.stop == self._size and may_be_totals(self._last_row(text)):
+            return None
+        names, (read, parse) = position_names(dialect.width), self._csv_options(where)
+        parse.newlines_in_values = quoted
         convert = pyarrow.csv.ConvertOptions(
-            column_types=dict.fromkeys(names, pa.string()) | numbers,
+            column_types=dict.fromkeys(names, pa.string()) | {names[at]: pa.float64() for at in wanted.numbers},
             null_values=self._options.missing,
             include_columns=[names[at] for at in wanted.positions],
+            decimal_point=mark,
         )
-        read, parse = self._csv_options(segment.where)
-        with open_bytes(self.path, segment.where) as file:
-            # Without a size, Arrow joins it from small pieces.
-            text = file.read(len(segment.where))
-        # Only a quote or an escape can hide a line break, and looking for them takes a fifth of the time.
-        parse.newlines_in_values = any(mark.encode() in text for mark in self._dialect.quoting if mark)
         try:
             table = pyarrow.csv.read_csv(pa.BufferReader(text), read, parse, convert)
         except pa.ArrowInvalid:
             return None
-        may_be_blank = all(table[name].null_count for name in numbers)
-        spans_lines = parse.newlines_in_values and text.count(b"\n") != read.skip_rows + len(table)
-        return None if may_be_blank or spans_lines else table
+        spans_lines = quoted and text.count(b"\n") + (not text.endswith(b"\n")) != read.skip_rows + len(table)
+        return None if spans_lines or _blank_rows(table).any() else table
+
+    def _last_row(self, text: bytes) -> list[str]:
+        line = text[max(text.rfind(end, 0, -2) for end in (b"\n", b"\r")) + 1 :].decode(errors="replace")
+        return [cell.strip("\"' ") for cell in line.strip().split(self._dialect.delimiter)]
 
     def labels(self, column: pa.ChunkedArray) -> pa.ChunkedArray:
-        encoded = self._cleaned(unguard_formulas(column)).combine_chunks().dictionary_encode()
+        coded = column.combine_chunks().dictionary_encode()
+        texts = map(str.strip, unguard_formulas(coded.dictionary).to_pylist())
+        absent = {"", *self._options.missing}
         # An accent may be stored with its letter or apart from it.
-        composed = [unicodedata.normalize("NFC", text) for text in encoded.dictionary.to_pylist()]
-        return pa.chunked_array([pa.array(composed, pa.string()).take(encoded.indices)])
+        labels = [None if text in absent else unicodedata.normalize("NFC", text) for text in texts]
+        return pa.chunked_array(
+            [pa.DictionaryArray.from_arrays(coded.indices, pa.array(labels, pa.string()), safe=False)]
+        )
 
     def values(self, column: pa.ChunkedArray) -> pa.ChunkedArray:
         return unguard_formulas(column)
@@ -182,10 +201,6 @@ class TextSource(Source):
                 blocks = (file.read(span.stop - span.start) for span in spans(where.start, _BLOCK_BYTES))
                 error.line += sum(block.count(b"\n") for block in blocks)
             raise ValueError(str(error)) from None
-
-    def _cleaned(self, column: pa.ChunkedArray) -> pa.ChunkedArray:
-        column = pc.utf8_trim_whitespace(column)
-        return pc.if_else(pc.is_in(column, pa.array(["", *self._options.missing])), None, column)
 
     def _rows(self, where: range, strict: bool = False, padded: bool = True) -> Iterator[tuple[int, list[str]]]:
         """Line numbers and cells of the data, by the slow reader that knows both."""
@@ -253,7 +268,8 @@ class TextSource(Source):
     def _numbers(self, column: pa.ChunkedArray, position: int, mark: str, where: range) -> pa.ChunkedArray:
         if mark == "." and self._options.missing == MISSING and (numbers := parse_numbers(column)) is not None:
             return numbers
-        text = self._cleaned(column)
+        text = pc.utf8_trim_whitespace(column)
+        text = pc.if_else(pc.is_in(text, pa.array(["", *self._options.missing])), None, text)
         if pc.all(pc.is_in(lowered := pc.ascii_lower(text), pa.array(["true", "false", None]))).as_py():
             return pc.equal(lowered, "true").cast(pa.float64())
         if mark == ",":
@@ -282,9 +298,22 @@ def _spans_lines(column: pa.Array) -> bool:
     return b"\n" in text or b"\r" in text
 
 
+def _singly_spaced(text: bytes, quoted: bool) -> bytes | None:
+    """Aligned text with one space between cells. None if some of its spaces may lie within quotes."""
+    codes = np.frombuffer(text, np.uint8)
+    pieces = (codes[span.start : span.stop + 1] for span in spans(len(codes), _CACHED_BYTES))
+    # The greater of two neighbours is a space only if the other is a space or a line break.
+    padded = any((np.maximum(piece[:-1], piece[1:]) == ord(" ")).any() for piece in pieces)
+    if not (padded or b"\t" in text or b" " in (text[:1], text[-1:])):
+        return text
+    return None if quoted else b"\n".join([*(b" ".join(line.split()) for line in text.splitlines()), b""])
+
+
 def _blank_rows(block: pa.Table) -> np.ndarray:
+    """The rows with nothing in any of these columns, of text or of numbers."""
     blank = np.full(len(block), True)
-    for column in block.columns:
+    for column in sorted(block.columns, key=lambda column: column.type == pa.string()):
         if blank.any():
-            blank &= pc.equal(pc.utf8_trim_whitespace(column), "").to_numpy()
+            is_text = column.type == pa.string()
+            blank &= (pc.equal(pc.utf8_trim_whitespace(column), "") if is_text else column.is_null()).to_numpy()
     return blank

@@ -30,7 +30,9 @@ def _converted(path: Path, stamp: object) -> bytes:
     if len(sheets) > 1:
         raise ValueError(f"it has cells on the sheets {listing(list(sheets))}: save the one with the data by itself")
     text = io.StringIO()
-    for row in next(iter(sheets.values()), []):
-        # A workbook holds every number as a float.
-        csv.writer(text).writerow(int(cell) if isinstance(cell, float) and cell.is_integer() else cell for cell in row)
+    # A workbook holds every number as a float.
+    csv.writer(text).writerows(
+        [int(cell) if type(cell) is float and cell.is_integer() else cell for cell in row]
+        for row in next(iter(sheets.values()), [])
+    )
     return text.getvalue().encode()
