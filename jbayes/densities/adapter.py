@@ -32,7 +32,9 @@ _MULTIVARIATE_NORMALS = (
 
 
 def from_distribution(distribution: Any) -> Family:
-    """A NumPyro or distrax distribution as the density of a `Classifier`: log p(x|j) = distribution.log_prob(x)[j].
+    """A NumPyro or distrax distribution as the density of a `Classifier`.
+
+        log p(x|j) = distribution.log_prob(x)[j]
 
     Args:
         distribution: its batch and event shapes together are (C, d), or (C,) for one feature, and the first axis is a
@@ -42,6 +44,17 @@ def from_distribution(distribution: Any) -> Family:
         A density that samples and has gradients to the distribution's parameters. It takes missing values if the
         features are independent. Normal and multivariate Student distributions become a `Gaussian`, a
         `DiagonalGaussian` or a `StudentT`, with all that those can do.
+
+    Raises:
+        ValueError: when it is not such a distribution or list, or has another shape.
+
+    Examples:
+        >>> import jbayes as jb
+        >>> import numpy as np
+        >>> from numpyro.distributions import Laplace
+        >>> peaks = jb.from_distribution(Laplace(np.array([0.0, 2.0]), 1.0))
+        >>> jb.Classifier(peaks).posterior([0.5]).round(3)
+        array([0.731, 0.269])
     """
     adapted = Distribution(distribution)
     parts = list(map(_within_independent, _listed(distribution)))

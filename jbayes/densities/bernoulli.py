@@ -26,11 +26,22 @@ BINARIZE: Any = option(
 
 
 class Bernoulli(CountFamily):
-    """Independent features that are 0 or 1: p(x|j) = prod_i p[j, i]^x_i (1 - p[j, i])^(1 - x_i).
+    """Independent features that are 0 or 1.
+
+        p(x|j) = prod_i p[j, i]^x_i (1 - p[j, i])^(1 - x_i)
 
     Args:
         p: (C, d), the probability of 1.
-        binarize: if it is given, a value above it counts as 1, and any other as 0.
+        binarize: a threshold of 0 or more: a value above it counts as 1, and any other as 0. Without it, a value that
+            is neither 0 nor 1 makes its row invalid.
+
+    Raises:
+        ValueError: when `p` is not a table of numbers from 0 to 1, or `binarize` is negative.
+
+    Examples:
+        >>> import jbayes as jb
+        >>> jb.Classifier(jb.Bernoulli([[0.9, 0.5], [0.3, 0.5]])).posterior([1, 0]).round(3)
+        array([0.75, 0.25])
     """
 
     name = "bernoulli"

@@ -32,12 +32,23 @@ _MOST_COMPARED_LEVELS = 32
 
 
 class Categorical(Family):
-    """Independent categories: p(x|j) = prod_i tables[i][j, level of x_i].
+    """Independent features that each take one of a few levels.
+
+        p(x|j) = prod_i tables[i][j, level of x_i]
 
     Args:
-        tables: for each feature, the (C, levels) probabilities of its levels.
-        levels: their names, by default 0, 1, 2 and so on. Frames hold the names. Arrays hold the names too if those
-            are numbers, and else their indices.
+        tables: for each feature, the (C, L) probabilities of its L levels.
+        levels: for each feature, the names of its levels; by default 0, 1, 2 and so on. Frames hold the names. Arrays
+            hold the names too if those are numbers, and else their indices.
+
+    Raises:
+        ValueError: when the tables differ in their classes or are not probabilities, or `levels` does not match them.
+
+    Examples:
+        >>> import jbayes as jb
+        >>> colour = jb.Categorical([[[0.9, 0.1], [0.2, 0.8]]], levels=[["pink", "grey"]])
+        >>> jb.score(jb.Classifier(colour, features=["colour"]), {"colour": ["grey"]}).posterior.round(3)
+        array([[0.111, 0.889]])
     """
 
     name = "categorical"

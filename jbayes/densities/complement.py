@@ -26,16 +26,22 @@ from jbayes.support.labels import listing
 
 
 class Complement(CountFamily):
-    """Counts that are scored by weights: log p(x|j) = sum_i x_i weights[j, i], up to a term that the classes share.
+    """Complement naive Bayes: counts that are scored by weights.
+
+        log p(x|j) = sum_i x_i weights[j, i] + a term that the classes share
 
     The scores are not those of a distribution, so there is no sampler, and the posteriors need calibrating.
 
     Args:
         weights: (C, d). A fit gives minus the logarithm of each feature's share of the counts in all other classes.
 
-    >>> import jbayes as jb
-    >>> jb.fit([[3, 1], [1, 1]], ["a", "b"], "complement").posterior([0, 1]).round(3)
-    array([0.4, 0.6])
+    Raises:
+        ValueError: when `weights` is not a table of finite numbers.
+
+    Examples:
+        >>> import jbayes as jb
+        >>> jb.fit([[3, 1], [1, 1]], ["a", "b"], "complement").posterior([0, 1]).round(3)
+        array([0.4, 0.6])
     """
 
     name = "complement"

@@ -33,10 +33,22 @@ from jbayes.pytree import is_traced
 
 
 class DiagonalGaussian(Family):
-    """Independent normal features: log p(x|j) = -sum_i ((x_i - means[j, i])² / v + log(2 pi v)) / 2.
+    """Normal classes with independent features: Gaussian naive Bayes.
+
+        log p(x|j) = -sum_i ((x_i - means[j, i])² / variances[j, i] + log(2 pi variances[j, i])) / 2
 
     Args:
-        means, variances: (C, d) each; v is variances[j, i].
+        means: (C, d).
+        variances: (C, d), all positive.
+
+    Raises:
+        ValueError: when the shapes differ, a number is not finite, or a variance is not positive.
+
+    Examples:
+        >>> import jbayes as jb
+        >>> spreads = jb.DiagonalGaussian(means=[[0, 0], [0, 0]], variances=[[1, 1], [4, 4]])
+        >>> jb.Classifier(spreads).posterior([0.0, 0.0]).round(3)
+        array([0.8, 0.2])
     """
 
     name = "diagonal_gaussian"
@@ -94,12 +106,20 @@ class DiagonalGaussian(Family):
         return DiagonalGaussian(xp.asarray(self.means)[:, indices], xp.asarray(self.variances)[:, indices])
 
     def to_gaussian(self) -> Gaussian:
-        """The same densities, with their covariances written out."""
+        """The same densities, with their covariances written out.
+
+        Returns:
+            A `Gaussian` whose `cov` is (C, d, d).
+        """
         xp, means, variances = self._parameters()
         return Gaussian(means, variances[..., None] * xp.eye(self.n_features, dtype=variances.dtype))
 
     def deviations(self) -> Float[AnyArray, "C d"]:
-        """Each feature's standard deviation in each class."""
+        """Each feature's standard deviation in each class.
+
+        Returns:
+            (C, d).
+        """
         return self._parameters()[2] ** 0.5
 
     roots = deviations

@@ -15,7 +15,17 @@ MOST_ENUMERATED_ROWS = 1 << 21
 
 
 class NoExactFormError(ValueError):
-    """The figure can only be simulated."""
+    """A figure has no exact form for this model, and can only be simulated. It is a `ValueError`.
+
+    Examples:
+        >>> import jbayes as jb
+        >>> heavy = jb.Classifier(jb.StudentT([[0, 0, 0], [1, 1, 1]], [[1, 0, 0], [0, 1, 0], [0, 0, 1]], df=[3, 5]))
+        >>> try:
+        ...     jb.analyze(heavy)
+        ... except jb.NoExactFormError:
+        ...     print("use jb.simulate")
+        use jb.simulate
+    """
 
 
 def draw_categories(key: Array, table: Float[AnyArray, "C L"], y: Int[Array, " n"]) -> Int[Array, " n"]:

@@ -39,11 +39,25 @@ _VALID: dict[str, Callable[[np.ndarray], np.ndarray] | None] = {
 
 @runtime_checkable
 class Density(Protocol):
-    """The densities of all C classes over d features.
+    """What a `Classifier` needs of the densities of all C classes over d features. Any such object will do.
 
-    Optional: `sample(key, y)` draws one row for each class index in `y`; `marginal(indices)` gives the
-    density of some features; `support()` lists all rows of a discrete density; a second parameter
-    `observed` of `log_prob` integrates the others out.
+    These methods are optional, and are as for `Family`: `sample(key, y)`, `marginal(indices)`, `support()`, and a
+    second parameter `observed` of `log_prob`.
+
+    Attributes:
+        n_classes: C.
+        n_features: d.
+
+    Examples:
+        >>> import jbayes as jb
+        >>> import jax
+        >>> class Cauchy:
+        ...     n_classes, n_features = 2, 1
+        ...
+        ...     def log_prob(self, x):
+        ...         return jax.scipy.stats.cauchy.logpdf(x, jax.numpy.array([0.0, 2.0]))
+        >>> jb.Classifier(Cauchy()).posterior([0.0]).round(3)
+        array([0.833, 0.167])
     """
 
     @property
@@ -52,7 +66,15 @@ class Density(Protocol):
     @property
     def n_features(self) -> int: ...
 
-    def log_prob(self, x: Float[Array, " d"]) -> Float[Array, " C"]: ...
+    def log_prob(self, x: Float[Array, " d"]) -> Float[Array, " C"]:
+        """log p(x|j) for every class j, as a JAX function.
+
+        Args:
+            x: (d,), one row.
+
+        Returns:
+            (C,), with -inf where the row is impossible.
+        """
 
 
 def _for_any_rows(of_one_row: Callable[..., Array]) -> Any:
@@ -75,9 +97,32 @@ def _for_any_rows(of_one_row: Callable[..., Array]) -> Any:
 class Family(Pytree):
     """The base of a density that can be registered, and so saved and fitted by name.
 
-    A subclass declares its parameters as annotated fields, of which the first is (C, d), and defines `log_prob`. A
-    field annotated as "positive", "probability", "simplex" or "covariance" is trained as one. All other methods
-    are optional. One with its own `__init__` must have an attribute for each of that method's parameters.
+    A subclass declares its parameters as annotated fields, of which the first is (C, d), and defines `log_prob`. All
+    other methods are optional. A field that is marked "positive", "probability", "simplex" or "covariance" stays so in
+    training. A subclass with its own `__init__` must have an attribute for each of that method's parameters.
+
+    Every density in jbayes is a `Family`, and so an immutable pytree whose leaves are its parameters. Those that are
+    not traced are kept as read-only float64 arrays.
+
+    Attributes:
+        name: its `family` in model files.
+        n_classes: C.
+        n_features: d.
+
+    Raises:
+        ValueError: when a field has an unknown mark, or a parameter is not finite or breaks its mark.
+
+    Examples:
+        >>> import jbayes as jb
+        >>> from typing import Annotated
+        >>> import jax
+        >>> class Exponential(jb.Family):
+        ...     rates: Annotated[jax.Array, "positive"]
+        ...
+        ...     def log_prob(self, x):
+        ...         return jax.scipy.stats.expon.logpdf(x, scale=1 / self.rates).sum(1)
+        >>> jb.Classifier(Exponential([[1.0], [0.25]])).posterior([0.0]).round(3)
+        array([0.8, 0.2])
     """
 
     # The `family` in model files.
@@ -94,9 +139,8 @@ class Family(Pytree):
 
     def __post_init__(self) -> None:
         for name in self.leaf_names:
-            value = vars(self)[name] = (class_table if name == self.leaf_names[0] else parameter)(
-                vars(self)[name], name
-            )
+            read = class_table if name == self.leaf_names[0] else parameter
+            value = vars(self)[name] = read(vars(self)[name], name)
             if (test := _VALID.get(mark := self.constraints.get(name, ""))) and not is_traced(value):
                 require(test(value), value, name, f"it is marked as {mark!r}")
 
@@ -114,49 +158,129 @@ class Family(Pytree):
         return (None,) * self.n_features
 
     def log_prob(self, x: Float[Array, " d"], observed: Any = True) -> Float[Array, " C"]:
-        """log p(x|j) of one row. Without the parameter `observed`, a (d,) mask, a density takes no missing values."""
+        """log p(x|j) for every class j, as a JAX function.
+
+        A subclass writes it for one row. Callers may add leading axes, which are mapped over.
+
+        Args:
+            x: (d,), one row.
+            observed: a (d,) mask, false for the features to integrate out, which hold 0; or True. A subclass that
+                leaves this parameter out takes no missing values.
+
+        Returns:
+            (C,), with -inf where the row is impossible.
+
+        Raises:
+            ValueError: when `x` does not have d features.
+        """
         raise NotImplementedError
 
     def log_prob_on_host(self, x: Float[np.ndarray, "n d"]) -> Float[np.ndarray, "C n"] | None:
-        """`log_prob` in NumPy, with NaN for a missing feature; or None. It spares a fit's profile a compile."""
+        """`log_prob` in NumPy, which spares a fit's profile a compilation.
+
+        Args:
+            x: (n, d) in float64, with NaN for a missing feature.
+
+        Returns:
+            (C, n); or None, and the compiled kernel scores the rows.
+        """
         return None
 
     def log_terms(self, x: Float[Array, " d"]) -> Float[Array, "C d"]:
-        """log p(x_i|j) of one row, if the features are independent. It gives their evidence in one pass."""
+        """Each log p(x_i|j), if the features are independent. It gives their evidence in one pass.
+
+        Args:
+            x: (d,), one row.
+
+        Returns:
+            (C, d).
+
+        Raises:
+            ValueError: when the density does not offer it.
+        """
         raise self._lacks("log_terms")
 
     def sample(self, key: Array, y: Int[Array, " n"]) -> Float[Array, "n d"]:
-        """One row for each class index in `y`."""
+        """Draw rows of given classes.
+
+        Args:
+            key: a JAX random key.
+            y: (n,), the index of the class of each row.
+
+        Returns:
+            (n, d).
+
+        Raises:
+            ValueError: when the density does not offer it.
+        """
         raise self._lacks("sample")
 
     def marginal(self, indices: Int[AnyArray, " k"]) -> Any:
-        """The density of these features."""
+        """The density of some features.
+
+        Args:
+            indices: a (k,) array of their indices, in their new order.
+
+        Returns:
+            A density of the same classes and k features.
+
+        Raises:
+            ValueError: when the density does not offer it.
+        """
         raise self._lacks("marginal")
 
     def support(self) -> Float[np.ndarray, "n d"]:
-        """Every row that a discrete density can produce."""
+        """Every row that a discrete density can produce, from which errors are summed exactly.
+
+        Returns:
+            (n, d).
+
+        Raises:
+            ValueError: when the density does not offer it, or has over 2,097,152 rows.
+        """
         raise self._lacks("support")
 
     def as_gaussian(self) -> Any:
-        """The same densities as a `Gaussian` or a `DiagonalGaussian`, which have exact errors; or None."""
+        """The same densities in a form that has exact errors.
+
+        Returns:
+            A `Gaussian` or a `DiagonalGaussian`; or None if they are not normal, or too wide to write out.
+        """
         return None
 
     def as_low_rank(self) -> Any:
-        """The same densities as a `LowRankGaussian`, if they are kept in that form; or None."""
+        """The same densities, if their covariances are kept as diagonal plus low rank.
+
+        Returns:
+            A `LowRankGaussian`, or None.
+        """
         return None
 
     def as_mixture(self) -> Any:
-        """The same densities as a `Mixture`, if they are made of components; or None."""
+        """The same densities, if they are made of components.
+
+        Returns:
+            A `Mixture`, or None.
+        """
         return None
 
     def as_transformed(self) -> Any:
-        """A `Transformed` with the same posteriors, whose inner density is that of the transformed rows; or None."""
+        """A density of transformed rows that gives the same posteriors.
+
+        Returns:
+            A `Transformed`, or None.
+        """
         return None
 
     def offers(self, capability: str) -> bool:
-        """Whether it has "sample", "marginal" or "support"; or "observed", to integrate missing features out.
+        """What the density can do.
 
-        "single_features" says that a feature means something by itself, apart from the row's total.
+        Args:
+            capability: "sample", "marginal" or "support", for those methods; "observed", to integrate missing features
+                out; or "single_features", if a feature means something apart from the row's total.
+
+        Returns:
+            Whether it can.
         """
         if capability == "observed":
             # A user's callable need not be hashable.
@@ -165,27 +289,30 @@ class Family(Pytree):
         return capability == "single_features" or getattr(type(self), capability) is not getattr(Family, capability)
 
     def kernel(self, dtype: np.dtype, relative: bool, missing: int = 0) -> Kernel:
-        """`make_kernel`, kept and in `dtype`."""
-
+        # `make_kernel`, cached and in `dtype`.
         def derive() -> Kernel:
             made = self.make_kernel(dtype, relative, missing)
-            # These are derived in float64, and a small model's first call would notice the pass over their leaves.
-            return (
-                made if dtype == FLOAT64 and isinstance(made, CheckedKernel) and not self.traced else cast(made, dtype)
-            )
+            # A checked kernel is float64 already, and a needless cast would slow a small model's first call.
+            ready = dtype == FLOAT64 and isinstance(made, CheckedKernel) and not self.traced
+            return made if ready else cast(made, dtype)
 
         return self.derived(("kernel", dtype, relative, missing), derive)
 
     def make_kernel(self, dtype: np.dtype, relative: bool, missing: int) -> Kernel:
-        """A faster form of `log_prob`, for rows that lack at most `missing` features.
+        """A faster form of `log_prob`, which scores a tile of rows from factors that are derived once.
 
-        If `relative`, it may leave out any term that all classes share.
+        Args:
+            dtype: the precision of the rows, float32 or float64.
+            relative: whether any term that all classes share may be left out.
+            missing: the most features that a row lacks.
+
+        Returns:
+            A `jbayes.densities.kernel.Kernel`. The default maps `log_prob` over the rows.
         """
         return RowByRow(self)
 
     def evidence_kernel(self, dtype: np.dtype, missing: int = 0, groups: Groups = None) -> EvidenceKernel:
-        """`make_evidence`, kept and in `dtype`; or else one that takes differences of marginals."""
-
+        # `make_evidence`, cached and in `dtype`; or else a kernel that takes differences of marginals.
         def derive() -> EvidenceKernel:
             if (own := self.make_evidence(dtype, missing, groups)) is not None:
                 return cast(own, dtype)
@@ -200,11 +327,28 @@ class Family(Pytree):
         return self.derived(("evidence", dtype, missing, groups), derive)
 
     def make_evidence(self, dtype: np.dtype, missing: int, groups: Groups) -> EvidenceKernel | None:
-        """A closed form of the features' evidence, for rows that lack at most `missing` of them; or None."""
+        """A closed form of each feature's evidence, log p(x_i | the other features, j).
+
+        Args:
+            dtype: the precision of the rows, float32 or float64.
+            missing: the most features that a row lacks.
+            groups: for each feature, the group with which it is left out; or None for one at a time.
+
+        Returns:
+            A `jbayes.densities.evidence.EvidenceKernel`; or None, and differences of marginals are taken.
+        """
         return FromTerms(self) if groups is None and type(self).log_terms is not Family.log_terms else None
 
     def reduction(self, dtype: np.dtype, relative: bool) -> Any:
-        """The `Reduction` by which it scores sparse rows; or None, and they are written out."""
+        """How sparse rows are scored without writing them out.
+
+        Args:
+            dtype: the precision of the rows, float32 or float64.
+            relative: whether any term that all classes share may be left out.
+
+        Returns:
+            A `jbayes.densities.reductions.Reduction`; or None, and they are written out.
+        """
         return None
 
     @property
@@ -218,11 +362,22 @@ class Family(Pytree):
         return {each.name: marks(each)[0] for each in dataclasses.fields(self) if {*marks(each)} - {"static"}}
 
     def arguments(self) -> dict[str, Any]:
-        """What the constructor takes to build this density again."""
+        """What the constructor takes to build this density again, which is what a model file holds.
+
+        Returns:
+            The arguments by name.
+        """
         return {name: getattr(self, name) for name in inspect.signature(type(self)).parameters}
 
     def parameter_tables(self, names: Sequence[Any]) -> Iterator[ParameterTable]:
-        """What `jbayes show` prints, for features with these names."""
+        """What `jbayes show` prints.
+
+        Args:
+            names: the features' names.
+
+        Returns:
+            Pairs of a title and rows. A row is a name and a cell for each class.
+        """
         for name in self.leaf_names:
             if getattr(leaf := getattr(self, name), "shape", None) == (self.n_classes, self.n_features):
                 yield f"{type(self).__name__}: {name}", by_feature(names, leaf)

@@ -63,7 +63,19 @@ SMOOTHING_GRID = {"smoothing": [1.0, 0.01, 0.1, 10.0]}
 
 
 class Candidate(NamedTuple):
-    """A density that "auto" tried, and its cross-validated log loss once calibrated; NaN if nothing was held out."""
+    """A density that the default fit tried.
+
+    Attributes:
+        description: its kind and settings, in words.
+        log_loss: its cross-validated log loss once calibrated; NaN if nothing was held out.
+
+    Examples:
+        >>> import jbayes as jb
+        >>> from sklearn.datasets import load_iris
+        >>> chosen = jb.fit(*load_iris(return_X_y=True), details=True)[1].candidates[0]
+        >>> bool(chosen.log_loss < 0.2)
+        True
+    """
 
     description: str
     log_loss: float
@@ -90,12 +102,30 @@ class Fitted(NamedTuple):
 class Fitter:
     """The base of a way to fit a density. Once registered, its `name` is a `density` for `fit`.
 
-    A subclass declares its options as annotated fields with defaults, and defines `fit`. An instance, made with any
-    of those options, serves as a `density` too.
+    A subclass declares its options as annotated fields with defaults, and defines `fit`. An instance, made with any of
+    those options, serves as a `density` too.
 
     Attributes:
+        name: what `fit` and the command line call it.
         grid: the values of each option that `tune` tries by default.
-        options: derived from the fields. A field's default may be an `Option`, which adds help and a check.
+        options: derived from the fields. A field's default may be a `jbayes.densities.fitter.Option`, which adds help
+            and a check.
+
+    Raises:
+        ValueError: when an option fails its check, or is traced and cannot be.
+
+    Examples:
+        >>> import jbayes as jb
+        >>> class NearestMean(jb.Fitter):
+        ...     name = "nearest_mean"
+        ...     variance: float = 1.0
+        ...
+        ...     def fit(self, summary):
+        ...         means = summary.marginals.means
+        ...         return jb.DiagonalGaussian(means, 0 * means + self.variance)
+        >>> jb.fit([[1.0], [3.0], [6.0], [8.0]], [0, 0, 1, 1], NearestMean(variance=4.0)).density.means
+        array([[2.],
+               [7.]])
     """
 
     name: ClassVar[str]
@@ -131,7 +161,14 @@ class Fitter:
                 raise ValueError(f"{name} is {value!r}, but must be {own.wanted}")
 
     def is_default(self, name: str) -> bool:
-        """Whether the option of this name has its default value."""
+        """Whether an option has its default value.
+
+        Args:
+            name: the option's name.
+
+        Returns:
+            True if it has.
+        """
         return np.array_equal(getattr(self, name), self.options[name].default)
 
     @property
@@ -145,7 +182,16 @@ class Fitter:
         return False
 
     def fit(self, summary: Summary) -> Any:
-        """The density, or a `Fitted`. Every class has rows, and `summary.marginals` has each feature's moments."""
+        """Estimate the densities.
+
+        Args:
+            summary: a `Summary` that meets `needs`, in which every class has rows. Its `marginals` are each feature's
+                `Moments`.
+
+        Returns:
+            The density; or a `jbayes.densities.fitter.Fitted`, which also says what was done beyond the textbook
+            estimate.
+        """
         raise NotImplementedError
 
 

@@ -44,7 +44,23 @@ _MOST_WHITENED_CLASSES = 10
 
 @brief
 class Discriminants(NamedTuple):
-    """Terms of g_j(x) = x' quadratic[j] x + linear[j]' x + constant[j] = log p(x|j) + log P(j)."""
+    """The terms of the discriminant functions of normal classes.
+
+        g_j(x) = x' quadratic[j] x + linear[j]' x + constant[j] = log p(x|j) + log P(j)
+
+    A classifier's include the priors P(j). A density's leave them out.
+
+    Attributes:
+        quadratic: (C, d, d), minus half of each inverse covariance.
+        linear: (C, d), each inverse covariance times its mean.
+        constant: (C,).
+
+    Examples:
+        >>> import jbayes as jb
+        >>> terms = jb.Gaussian([[4.0], [7.0]], [[1.0]]).discriminants()
+        >>> terms.quadratic.ravel(), terms.linear.ravel()
+        (array([-0.5, -0.5]), array([4., 7.]))
+    """
 
     quadratic: Float[AnyArray, "C d d"]
     linear: Float[AnyArray, "C d"]
@@ -52,14 +68,29 @@ class Discriminants(NamedTuple):
 
 
 class Gaussian(Family):
-    """Normal densities: log p(x|j) = -((x - means[j])' inv(cov[j]) (x - means[j]) + log det(2 pi cov[j])) / 2.
+    """Normal classes with full covariances: those of LDA and QDA.
+
+        log p(x|j) = -((x - means[j])' inv(cov[j]) (x - means[j]) + log det(2 pi cov[j])) / 2
 
     Args:
         means: (C, d).
-        cov: (d, d) and shared, or (C, d, d); symmetric and positive definite.
+        cov: (d, d) if the classes share it, or (C, d, d). It must be symmetric and positive definite, by a test that
+            does not depend on the features' units.
 
-    >>> Gaussian(means=[[4.0], [7.0]], cov=[[1.0]])
-    Gaussian(2 classes, 1 feature, shared covariance)
+    Attributes:
+        shared: whether `cov` is one matrix for all classes, which makes the boundaries linear.
+
+    Raises:
+        ValueError: when the shapes do not match, a number is not finite, or `cov` is not symmetric and positive
+            definite.
+
+    Examples:
+        >>> import jbayes as jb
+        >>> fish = jb.Gaussian(means=[[4.0], [7.0]], cov=[[1.0]])
+        >>> fish
+        Gaussian(2 classes, 1 feature, shared covariance)
+        >>> jb.Classifier(fish).posterior([5.0]).round(3)
+        array([0.818, 0.182])
     """
 
     name = "gaussian"
@@ -107,12 +138,21 @@ class Gaussian(Family):
     to_gaussian = as_gaussian
 
     def roots(self) -> AnyArray:
-        """A square root of each covariance, or of the shared one; only the diagonals if the rest is known to be 0."""
+        """Square roots of the covariances, in their most compact form.
+
+        Returns:
+            (G, d, d) Cholesky factors, or (G, d) deviations if the covariances are known to be diagonal. G is 1 for a
+            shared covariance, and else C.
+        """
         roots = self.factors()[0].reshape(-1, self.n_features, self.n_features)
         return roots if is_traced(roots) or np.tril(roots, -1).any() else np.diagonal(roots, 0, 1, 2)
 
     def factors(self) -> tuple[AnyArray, AnyArray]:
-        """The Cholesky factor L of `cov`, and the whitening matrix, its inverse. Both are lower triangular."""
+        """The Cholesky factor L of `cov` = L L', and the whitening matrix, its inverse.
+
+        Returns:
+            Both, lower triangular and in the shape of `cov`.
+        """
         check_not_stacked(self.means, 2, "means")
         check_not_stacked(self.cov, 2 if self.shared else 3, "cov")
         return self.derived("factors", lambda: cholesky_and_inverse(lift(self.cov)[1]))
@@ -127,20 +167,11 @@ class Gaussian(Family):
             linear = kernels.Linear(means, whitening, dtype)
             if self.traced or linear.floor * np.finfo(dtype).eps < _MOST_LINEAR_ROUNDING[dtype.itemsize]:
                 return linear
-        return self.distance_kernel(dtype, relative, missing)
-
-    def distance_kernel(self, dtype: np.dtype, relative: bool, missing: int) -> kernels.NormalKernel:
-        """A kernel that measures distances, for the densities that are built on them. It is not yet cast."""
-        _, means, cov, whitening = lift(self.means, self.cov, self.factors()[1])
-        constants = self._log_normalisers()
-        if missing:
-            return full_marginal(means, cov, whitening, constants, dtype, missing)
-        kind = kernels.Shared if self.shared else kernels.Quadratic
-        return kind(means, cov, whitening, constants - constants.max() if relative else constants, dtype)
+        return distance_kernel(self, dtype, relative, missing)
 
     def make_evidence(self, dtype: np.dtype, missing: int, groups: Groups) -> Conditionals:
         _, means, cov, whitening = lift(self.means, self.cov, self.factors()[1])
-        return conditionals(self.distance_kernel(dtype, False, missing), means, cov, whitening, dtype, missing, groups)
+        return conditionals(distance_kernel(self, dtype, False, missing), means, cov, whitening, dtype, missing, groups)
 
     def reduction(self, dtype: np.dtype, relative: bool) -> Reduction | None:
         if not self.shared:
@@ -156,7 +187,11 @@ class Gaussian(Family):
         return Gaussian(xp.asarray(self.means)[:, indices], xp.asarray(self.cov)[..., indices[:, None], indices])
 
     def discriminants(self) -> Discriminants:
-        """The terms of log p(x|j)."""
+        """log p(x|j) as a quadratic function of x.
+
+        Returns:
+            Its `Discriminants`, without the priors.
+        """
         xp, means, whitening = lift(self.means, self.factors()[1])
         whitening = xp.broadcast_to(whitening, (*means.shape, self.n_features))
         white_means = matmul(whitening, means[..., None])
@@ -167,7 +202,11 @@ class Gaussian(Family):
         )
 
     def deviations(self) -> Float[AnyArray, "C d"]:
-        """Each feature's standard deviation in each class."""
+        """Each feature's standard deviation in each class.
+
+        Returns:
+            (C, d).
+        """
         xp, means, cov = lift(self.means, self.cov)
         return xp.broadcast_to(xp.sqrt(xp.diagonal(cov, axis1=-2, axis2=-1)), means.shape)
 
@@ -176,6 +215,16 @@ class Gaussian(Family):
 
     def _details(self) -> tuple[str, ...]:
         return ("shared covariance" if self.shared else "a covariance per class",)
+
+
+def distance_kernel(normal: Gaussian, dtype: np.dtype, relative: bool, missing: int) -> kernels.NormalKernel:
+    """A kernel that measures distances, for the densities that are built on them. It is not yet cast."""
+    _, means, cov, whitening = lift(normal.means, normal.cov, normal.factors()[1])
+    constants = normal._log_normalisers()
+    if missing:
+        return full_marginal(means, cov, whitening, constants, dtype, missing)
+    kind = kernels.Shared if normal.shared else kernels.Quadratic
+    return kind(means, cov, whitening, constants - constants.max() if relative else constants, dtype)
 
 
 def _symmetric(cov: np.ndarray) -> np.ndarray:

@@ -20,17 +20,26 @@ from jbayes.support.labels import Levels
 
 
 class Mixture(Family):
-    """Each class is a mixture of some of the "classes" of another density:
+    """Classes that are each a mixture of any densities.
 
         p(x|j) = sum_m weights[j][m] components(x | first_j + m)
+
+    Here `first_j` is the number of components in the classes before j.
 
     Args:
         weights: for each class, the shares of its components. Classes may have different numbers of them.
         components: a density with a class for each component: those of the first class, then of the second, and so on.
 
-    >>> import jbayes as jb
-    >>> Mixture([[0.5, 0.5], [1.0]], jb.StudentT([[-2.0], [2.0], [0.0]], [[1.0]], df=4))
-    Mixture(2 classes, 1 feature, 3 StudentT components)
+    Raises:
+        ValueError: when a class's weights are not probabilities, or there is not one weight for each component.
+
+    Examples:
+        >>> import jbayes as jb
+        >>> sides = jb.Mixture([[0.5, 0.5], [1.0]], jb.StudentT([[-3.0], [3.0], [0.0]], [[1.0]], df=4))
+        >>> sides
+        Mixture(2 classes, 1 feature, 3 StudentT components)
+        >>> jb.Classifier(sides).decide([[-3.0], [0.0], [3.0]]).tolist()
+        [0, 1, 0]
     """
 
     name = "mixture"

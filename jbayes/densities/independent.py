@@ -27,11 +27,25 @@ from jbayes.support.labels import Levels
 
 
 class Independent(Family):
-    """A product over groups of features: p(x|j) = prod_k parts[k](x[columns[k]] | j).
+    """A product of densities over groups of features, for tables of mixed kinds.
+
+        p(x|j) = prod_k parts[k](x[columns[k]] | j)
+
+    If all parts are Gaussian it counts as Gaussian, for exact errors and the feature search.
 
     Args:
         parts: densities of the same classes.
-        columns: the features that each covers; by default consecutive ones.
+        columns: for each part, the indices of its features; by default consecutive ones.
+
+    Raises:
+        ValueError: when the parts differ in their number of classes, or `columns` does not give each feature to one
+            part.
+
+    Examples:
+        >>> import jbayes as jb
+        >>> both = jb.Independent([jb.Gaussian([[4.0], [7.0]], [[1.0]]), jb.Bernoulli([[0.1], [0.4]])])
+        >>> jb.Classifier(both).posterior([5.5, 1]).round(3)
+        array([0.2, 0.8])
     """
 
     name = "independent"

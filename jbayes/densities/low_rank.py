@@ -38,17 +38,29 @@ _MOST_WRITTEN_OUT = 2000
 
 
 class LowRankGaussian(Family):
-    """Normal densities with the covariance factors factors' + diag(variances).
+    """Normal classes of very many features, whose covariances are diagonal plus low rank.
 
-    Memory and time grow as d r, where a `Gaussian`'s grow as d².
+        p(x|j) = N(x; means[j], factors[j] factors[j]' + diag(variances[j]))
+
+    For the rank r, memory and time grow as d r, where a `Gaussian`'s grow as d². Fits give it when features outnumber
+    rows.
 
     Args:
         means: (C, d).
-        factors, variances: (d, r) and (d,) if the classes share them, or (C, d, r) and (C, d). Variances are positive.
+        factors: (d, r) if the classes share a covariance, or (C, d, r).
+        variances: (d,) or (C, d), to match `factors`; all positive.
 
-    >>> LowRankGaussian([[0, 0], [1, 1]], factors=[[1], [2]], variances=[1, 1]).cov
-    array([[2., 2.],
-           [2., 5.]])
+    Attributes:
+        shared: whether the classes share a covariance.
+
+    Raises:
+        ValueError: when the shapes do not match, a number is not finite, or a variance is not positive.
+
+    Examples:
+        >>> import jbayes as jb
+        >>> jb.LowRankGaussian([[0, 0], [1, 1]], factors=[[1], [2]], variances=[1, 1]).cov
+        array([[2., 2.],
+               [2., 5.]])
     """
 
     name = "low_rank_gaussian"
@@ -72,7 +84,7 @@ class LowRankGaussian(Family):
 
     @property
     def cov(self) -> Float[AnyArray, "... d d"]:
-        """Formed each time that it is read."""
+        """The covariance, (d, d) or (C, d, d), formed each time that it is read."""
         limits.MODEL_BYTES.check(8 * self.variances.size * self.n_features, "the covariances would take")
         cov = Factored.covariances(self).written_out()
         return cov[0] if self.shared else cov
@@ -95,7 +107,7 @@ class LowRankGaussian(Family):
         return self
 
     def precision(self) -> woodbury.Precision:
-        """The inverse of each covariance, or of the shared one."""
+        # For the package's own use: it solves with each covariance, or with the shared one.
         check_not_stacked(self.means, 2, "means")
         check_not_stacked(self.factors, 2 if self.shared else 3, "factors")
         _, factors, variances = lift(self.factors, self.variances, self.means)[:3]
@@ -141,7 +153,14 @@ class LowRankGaussian(Family):
         return LowRankGaussian(means[:, indices], factors[..., indices, :], variances[..., indices])
 
     def discriminants(self) -> Discriminants:
-        """The terms of log p(x|j). Only the quadratic one takes d² numbers."""
+        """log p(x|j) as a quadratic function of x.
+
+        Returns:
+            Its `Discriminants`, without the priors. The quadratic term takes d² numbers.
+
+        Raises:
+            ValueError: when that term would pass the limit on the size of a model.
+        """
         limits.MODEL_BYTES.check(8 * self.variances.size * self.n_features, "the quadratic terms would take")
         (xp, means), precision, d = lift(self.means, self.factors)[:2], self.precision(), self.n_features
         scores, rest = precision.split(means[None] if self.shared else means[:, None])
@@ -155,7 +174,11 @@ class LowRankGaussian(Family):
         )
 
     def deviations(self) -> Float[AnyArray, "C d"]:
-        """Each feature's standard deviation in each class."""
+        """Each feature's standard deviation in each class.
+
+        Returns:
+            (C, d).
+        """
         return namespace(self).broadcast_to(((self.factors**2).sum(-1) + self.variances) ** 0.5, self.means.shape)
 
     def parameter_tables(self, names: Sequence[Any]) -> Iterator[ParameterTable]:

@@ -20,7 +20,25 @@ from jbayes.support.labels import Levels, feature_indices
 
 
 class Marginal(Family):
-    """The features `indices` of a density. The others are integrated out whenever a row is scored."""
+    """Some features of a density, with the others integrated out whenever a row is scored.
+
+        p(x[indices] | j) = the sum or integral of density(x|j) over the other features
+
+    `Classifier.subset` gives it for a density whose marginals have no form of their own, such as a tree.
+
+    Args:
+        density: one whose `log_prob` takes an `observed` mask.
+        indices: the features to keep, in their new order.
+
+    Raises:
+        ValueError: when the density takes no mask, or `indices` is empty, repeats a feature or is out of range.
+
+    Examples:
+        >>> import jbayes as jb
+        >>> second = jb.Marginal(jb.Bernoulli([[0.5, 0.9], [0.1, 0.3]]), [1])
+        >>> jb.Classifier(second).posterior([1]).round(3)
+        array([0.75, 0.25])
+    """
 
     name = "marginal"
     density: Family

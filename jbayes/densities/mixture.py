@@ -15,7 +15,7 @@ from jbayes.densities.discrete import draw_categories
 from jbayes.densities.evidence import EvidenceKernel, FromComponents, Groups
 from jbayes.densities.family import Covariance, Family, Location, ParameterTable, Simplex, by_feature, check_not_stacked
 from jbayes.densities.fitter import Fitted, is_count, option
-from jbayes.densities.gaussian import Gaussian
+from jbayes.densities.gaussian import Gaussian, distance_kernel
 from jbayes.densities.general_mixture import Mixture
 from jbayes.densities.kernel import CheckedKernel, Kernel, Observed
 from jbayes.densities.normal.climbing import Prior, Stopping, climb, least_rows, race
@@ -36,11 +36,24 @@ _ROUGH, _FINAL = Stopping(30, 1e-4, 1e-4), Stopping(gain=1e-8, creeping_gain=1e-
 
 
 class GaussianMixture(Family):
-    """Normal mixtures: p(x|j) = sum_m weights[j, m] N(x; means[j, m], cov[j, m]).
+    """Classes that are each a mixture of normal components.
+
+        p(x|j) = sum_m weights[j, m] N(x; means[j, m], cov[j, m])
 
     Args:
-        weights: (C, M). A class with fewer than M components gives the others weight 0.
-        means, cov: (C, M, d) and (C, M, d, d).
+        weights: (C, M); each row sums to 1. A class with fewer than M components gives the others weight 0.
+        means: (C, M, d).
+        cov: (C, M, d, d), each symmetric and positive definite.
+
+    Raises:
+        ValueError: when the shapes do not match, the weights are not probabilities, or a covariance is not valid.
+
+    Examples:
+        >>> import jbayes as jb
+        >>> means, cov = [[[-3.0], [3.0]], [[0.0], [0.0]]], [[[[1.0]], [[1.0]]]] * 2
+        >>> sides = jb.GaussianMixture([[0.5, 0.5], [1.0, 0.0]], means, cov)
+        >>> jb.Classifier(sides).decide([[-3.0], [0.0], [3.0]]).tolist()
+        [0, 1, 0]
     """
 
     name = "gaussian_mixture"
@@ -70,7 +83,11 @@ class GaussianMixture(Family):
         return self.means.shape[-1]
 
     def components(self) -> Gaussian:
-        """The C * M components, class by class."""
+        """The components as classes of their own.
+
+        Returns:
+            A `Gaussian` of C M classes: the components of the first class, then of the second, and so on.
+        """
         check_not_stacked(self.means, 3, "means")
         d = self.n_features
         return self.derived("components", lambda: Gaussian(self.means.reshape(-1, d), self.cov.reshape(-1, d, d)))
@@ -79,12 +96,16 @@ class GaussianMixture(Family):
         return Mixture(self.weights, self.components())
 
     def deviations(self) -> Float[AnyArray, "C M d"]:
-        """Each feature's standard deviation in each component."""
+        """Each feature's standard deviation in each component.
+
+        Returns:
+            (C, M, d).
+        """
         return self.components().deviations().reshape(self.means.shape)
 
     def make_kernel(self, dtype: np.dtype, relative: bool, missing: int) -> Kernel:
         log_weights = safe_log(lift(self.weights)[1])[..., None]
-        return _MixtureKernel(self.components().distance_kernel(dtype, relative, missing), log_weights)
+        return _MixtureKernel(distance_kernel(self.components(), dtype, relative, missing), log_weights)
 
     def make_evidence(self, dtype: np.dtype, missing: int, groups: Groups) -> EvidenceKernel | None:
         members, log_weights = np.arange(self.weights.size, dtype=np.int32), safe_log(lift(self.weights)[1])

@@ -32,13 +32,24 @@ from jbayes.support.labels import listing
 
 
 class Multinomial(CountFamily):
-    """Counts that share out a total n: p(x|j) = n! prod_i p[j, i]^x_i / x_i!.
+    """Counts that share out a total n, such as the words of a text.
 
-    The likelihood is conditional on the total of the row's observed counts, which may be fractional, as tf-idf is.
+        p(x|j) = n! prod_i p[j, i]^x_i / x_i!
+
+    The likelihood is conditional on n, the total of the row's observed counts. They may be fractional, as tf-idf is. A
+    `marginal` is likewise the law of some counts given their own total, and has no `trials`.
 
     Args:
         p: (C, d); each row sums to 1.
-        trials: the total of a sampled row.
+        trials: the total of a row, for sampling and exact errors.
+
+    Raises:
+        ValueError: when a row of `p` is not probabilities, or `trials` is not a positive whole number.
+
+    Examples:
+        >>> import jbayes as jb
+        >>> jb.Classifier(jb.Multinomial([[0.75, 0.25], [0.25, 0.75]])).posterior([3, 1]).round(3)
+        array([0.9, 0.1])
     """
 
     name = "multinomial"
@@ -74,7 +85,6 @@ class Multinomial(CountFamily):
         return jax.random.multinomial(key, self._trials(), jnp.asarray(self.p)[y], dtype=traced_dtype(self.p))
 
     def marginal(self, indices: Int[AnyArray, " k"]) -> "Multinomial":
-        """The law of these counts given their own total, which is not fixed."""
         p = namespace(self, indices).asarray(self.p)[:, indices]
         if not is_traced(p):
             require(p.sum(1) > 0, p.sum(1), "the share of these features in class", "keep one that it can produce")

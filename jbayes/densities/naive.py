@@ -16,6 +16,8 @@ from jbayes.densities.registry import register
 
 
 class Naive(NormalFitter):
+    """Each feature by itself: a mean and a variance for a number, and smoothed counts for a category."""
+
     name = "naive"
     smoothing: float = SMOOTHING
     categorical: Iterable[Any] | None = CATEGORICAL

@@ -31,14 +31,25 @@ _MOST_DONORS = 256
 
 
 class KernelDensity(Family):
-    """Parzen windows: p(x|j) = sum_n weights[j][n] N(x; points[j][n], diag(bandwidth[j]²)).
+    """Parzen windows: a normal kernel on every point.
+
+        p(x|j) = sum_n weights[j][n] N(x; points[j][n], diag(bandwidth[j]²))
 
     Every point is summed, so the cost of a row grows with their number.
 
     Args:
-        points: each class's rows, (n_j, d).
-        bandwidth: one number, (d,) or (C, d).
-        weights: each row's share of its class, equal by default.
+        points: for each class, its (n, d) rows. Classes may have different numbers of them.
+        bandwidth: the kernels' standard deviation: one positive number, (d,) or (C, d).
+        weights: for each class, its points' shares; equal by default.
+
+    Raises:
+        ValueError: when the shapes do not match, a bandwidth is not positive, or the weights are not probabilities.
+
+    Examples:
+        >>> import jbayes as jb
+        >>> windows = jb.KernelDensity([[[0.0], [4.0]], [[2.0]]], bandwidth=1.0)
+        >>> jb.Classifier(windows).posterior([2.0]).round(3)
+        array([0.119, 0.881])
     """
 
     name = "kernel_density"

@@ -28,10 +28,22 @@ from jbayes.pytree import is_traced
 
 
 class Poisson(CountFamily):
-    """Independent counts: p(x|j) = prod_i rates[j, i]^x_i exp(-rates[j, i]) / x_i!.
+    """Independent counts.
+
+        p(x|j) = prod_i rates[j, i]^x_i exp(-rates[j, i]) / x_i!
+
+    A value that is not a whole number of 0 or more makes its row invalid.
 
     Args:
         rates: (C, d), the mean counts.
+
+    Raises:
+        ValueError: when `rates` is not a table of finite numbers of 0 or more.
+
+    Examples:
+        >>> import jbayes as jb
+        >>> jb.Classifier(jb.Poisson([[1.0], [3.0]])).decide([[0], [1], [2]]).tolist()
+        [0, 0, 1]
     """
 
     name = "poisson"
@@ -60,7 +72,7 @@ class Poisson(CountFamily):
         return Poisson(namespace(self, indices).asarray(self.rates)[:, indices])
 
     def support(self) -> Float[np.ndarray, "n d"]:
-        """All counts but a tail of less than 1e-30 in each feature and class."""
+        # All counts but a tail of less than 1e-30 in each feature and class.
         if self.traced:
             raise ValueError("how many Poisson counts must be summed depends on the rates: call this outside jit")
         tops = np.max(self.rates, axis=0)

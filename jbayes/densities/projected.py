@@ -23,22 +23,29 @@ from jbayes.support.linalg import cholesky_and_inverse
 
 
 class Projected(Family):
-    """Normal classes that differ only in z = (x - m) `axes`, where m is the mean of the `background` q:
+    """Normal classes that differ only along a few axes.
 
         p(x|j) = N(z; means[j], cov[j]) q(x|z)
+        z = (x - m) axes
 
-    So posteriors need only z, and yet a missing feature can be integrated out. `jb.project` finds the axes.
+    Here q is the `background`, and m is its mean. So posteriors need only z, and yet a missing feature can be
+    integrated out. `jb.project` finds the axes.
 
     Args:
-        means: (C, k), those of z.
+        means: (C, k), the classes' means of z.
         axes: (d, k), with independent columns.
         background: a `Gaussian` or a `LowRankGaussian` with one class, and a shared covariance.
-        cov: (C, k, k), those of z. By default every class has the background's.
+        cov: (C, k, k), the classes' covariances of z. By default every class has the background's.
 
-    >>> import jbayes as jb
-    >>> Projected([[-1], [1]], [[1], [0]], jb.Gaussian([[5, 5]], [[1, 0.5], [0.5, 1]])).as_gaussian().means
-    array([[4. , 4.5],
-           [6. , 5.5]])
+    Raises:
+        ValueError: when the shapes do not match, the axes are not independent, or `background` is of another kind.
+
+    Examples:
+        >>> import jbayes as jb
+        >>> background = jb.Gaussian([[5, 5]], [[1, 0.5], [0.5, 1]])
+        >>> jb.Projected([[-1], [1]], [[1], [0]], background).as_gaussian().means
+        array([[4. , 4.5],
+               [6. , 5.5]])
     """
 
     name = "projected"
@@ -72,7 +79,11 @@ class Projected(Family):
         return Factored.covariances(self.background).along(lift(self.axes)[1])
 
     def on_axes(self) -> Gaussian:
-        """The classes' densities of z."""
+        """The classes' densities of z.
+
+        Returns:
+            A `Gaussian` of k features.
+        """
         return self.derived(
             "on_axes", lambda: Gaussian(self.means, self._background_on_axes() if self.cov is None else self.cov)
         )
@@ -144,7 +155,7 @@ class Projected(Family):
         return Projected(self.means, self.axes[indices], self.background.marginal(indices), self.cov)
 
     def axis_classes(self) -> "Projected":
-        """2 k classes, of which class i has the log odds 2 E[z_i | the observed features] against class k + i."""
+        # 2 k classes, of which class i has the log odds 2 E[z_i | the observed features] against class k + i.
         own = self._background_on_axes()
         return Projected(namespace(own).concatenate([own, -own]), self.axes, self.background)
 

@@ -23,11 +23,25 @@ FITTERS: dict[str, type[Fitter]] = {}
 def register(*kinds: type[Family] | type[Fitter]) -> None:
     """Make families and fitters known by their `name`, to model files and to `fit`.
 
-    Every module in `jbayes.densities` is imported when a name is looked up, and so is every module that an installed
-    package lists under the entry point group "jbayes.densities".
+    When a name is not known, every module that an installed package lists under the entry point group
+    "jbayes.densities" is imported first.
 
     Args:
-        kinds: subclasses of `Family` and of `Fitter`.
+        *kinds: subclasses of `Family` and of `Fitter`.
+
+    Raises:
+        ValueError: when one is not such a subclass with a `name` of its own, or another module has taken that name.
+
+    Examples:
+        >>> import jbayes as jb
+        >>> class UnitVariance(jb.Fitter):
+        ...     name = "unit_variance"
+        ...
+        ...     def fit(self, summary):
+        ...         return jb.DiagonalGaussian(means := summary.marginals.means, 0 * means + 1)
+        >>> jb.register(UnitVariance)
+        >>> jb.fit([[1.0], [3.0], [7.0]], ["a", "a", "b"], "unit_variance").density.means.tolist()
+        [[2.0], [7.0]]
     """
     for kind in kinds:
         if not (isinstance(kind, type) and issubclass(kind, Family | Fitter) and "name" in vars(kind)):

@@ -24,7 +24,7 @@ from jbayes.densities.family import (
     check_not_stacked,
 )
 from jbayes.densities.fitter import Fitted, option, within
-from jbayes.densities.gaussian import Gaussian
+from jbayes.densities.gaussian import Gaussian, distance_kernel
 from jbayes.densities.kernel import CheckedKernel, Kernel, Observed
 from jbayes.densities.normal.climbing import Prior, Stopping, climb
 from jbayes.densities.normal.conditionals import Conditionals
@@ -42,15 +42,28 @@ _DEVIATIONS_PER_MAD = 1.4826
 
 
 class StudentT(Family):
-    """Student t densities: p(x|j) = c (1 + q / df)^(-(df + d) / 2).
+    """Multivariate Student t classes, whose heavy tails make them robust to outliers.
 
-    Here q = (x - means[j])' inv(scale[j]) (x - means[j]), and
-    c = Gamma((df + d) / 2) / (Gamma(df / 2) sqrt(det(pi df scale[j]))).
+        p(x|j) = c (1 + q / df)^(-(df + d) / 2)
+        q = (x - means[j])' inv(scale[j]) (x - means[j])
+        c = Gamma((df + d) / 2) / (Gamma(df / 2) sqrt(det(pi df scale[j])))
 
     Args:
         means: (C, d).
-        scale: (d, d) or (C, d, d). The covariance is scale * df / (df - 2), where df > 2.
-        df: one number, or one for each class.
+        scale: (d, d) or (C, d, d), as the `cov` of a `Gaussian`. For df above 2 the covariance is `scale * df / (df -
+            2)`.
+        df: the degrees of freedom: one positive number, or one for each class.
+
+    Raises:
+        ValueError: when the shapes do not match, `scale` is not symmetric and positive definite, or `df` is not
+            positive.
+
+    Examples:
+        >>> import jbayes as jb
+        >>> heavy = jb.Classifier(jb.StudentT([[4.0], [7.0]], [[1.0]], df=3))
+        >>> heavy.posterior([[4.0], [-100.0]]).round(2)
+        array([[0.94, 0.06],
+               [0.53, 0.47]])
     """
 
     name = "student_t"
@@ -76,33 +89,37 @@ class StudentT(Family):
         return _log_density(squared, log_normaliser + _log_normaliser_ratio(self.df, d), self.df, d)
 
     @property
-    def normal(self) -> Gaussian:
+    def _normal(self) -> Gaussian:
         """The normal densities whose covariances are `scale`."""
         check_not_stacked(self.means, 2, "means")
         return self.derived("normal", lambda: Gaussian(self.means, self.scale))
 
     def deviations(self) -> Float[AnyArray, "C d"]:
-        """Each feature's scale in each class."""
-        return self.normal.deviations()
+        """Each feature's scale in each class.
+
+        Returns:
+            (C, d), the square roots of the diagonal of `scale`.
+        """
+        return self._normal.deviations()
 
     def make_kernel(self, dtype: np.dtype, relative: bool, missing: int) -> Kernel:
         xp, df = lift(self.df)
         df = xp.broadcast_to(df, (self.n_classes,))[:, None]
         corrections = _log_normaliser_ratio(df, xp.arange(self.n_features + 1, dtype=df.dtype))
-        return _StudentKernel(self.normal.distance_kernel(dtype, relative, missing), df, corrections)
+        return _StudentKernel(distance_kernel(self._normal, dtype, relative, missing), df, corrections)
 
     def make_evidence(self, dtype: np.dtype, missing: int, groups: Groups) -> EvidenceKernel | None:
-        return _StudentEvidence(self.normal.make_evidence(dtype, missing, groups), self.kernel(dtype, False, missing))
+        return _StudentEvidence(self._normal.make_evidence(dtype, missing, groups), self.kernel(dtype, False, missing))
 
     def sample(self, key: Array, y: Int[Array, " n"]) -> Float[Array, "n d"]:
         normal_key, scale_key = jax.random.split(key)
-        noise = draw_normal(normal_key, np.zeros((1, self.n_features)), self.normal.roots(), y)
+        noise = draw_normal(normal_key, np.zeros((1, self.n_features)), self._normal.roots(), y)
         df = jnp.broadcast_to(jnp.asarray(self.df, noise.dtype), (self.n_classes,))[y]
         stretch = jnp.sqrt(df / jax.random.chisquare(scale_key, df, dtype=noise.dtype))
         return jnp.asarray(self.means)[y] + noise * stretch[:, None]
 
     def marginal(self, indices: Int[AnyArray, " k"]) -> "StudentT":
-        normal = self.normal.marginal(indices)
+        normal = self._normal.marginal(indices)
         return StudentT(normal.means, normal.cov, self.df)
 
     def parameter_tables(self, names: Sequence[Any]) -> Iterator[ParameterTable]:

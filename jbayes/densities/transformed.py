@@ -24,7 +24,7 @@ from jbayes.support.labels import Levels
 
 
 class Transformed(Family):
-    """Features x whose transform t(x) has the given `density`:
+    """Features x whose transform t(x) has a given density.
 
         log p(x|j) = log density(t(x) | j) + log |det t'(x)|
 
@@ -34,11 +34,14 @@ class Transformed(Family):
         density: the classes' density of the transformed variables.
         transform: a `PiecewiseLinear`, `Projection`, `Bins` or `Indicators`.
 
-    >>> import jbayes as jb
-    >>> halving = jb.PiecewiseLinear(knots=[[0, 2]], values=[[0, 1]])
-    >>> wide = Transformed(jb.Gaussian([[0.0], [1.0]], [[1.0]]), halving)
-    >>> wide.as_gaussian().cov
-    array([[4.]])
+    Raises:
+        ValueError: when the transform's variables are not the density's, in number or in their levels.
+
+    Examples:
+        >>> import jbayes as jb
+        >>> halving = jb.PiecewiseLinear(knots=[[0, 2]], values=[[0, 1]])
+        >>> jb.Transformed(jb.Gaussian([[0.0], [1.0]], [[1.0]]), halving).as_gaussian().cov
+        array([[4.]])
     """
 
     name = "transformed"

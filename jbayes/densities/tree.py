@@ -88,11 +88,12 @@ class Forest(NamedTuple):
 
 
 class CategoricalTree(Family):
-    """Categories that each depend on the class and on at most one other feature, their parent:
+    """Categories that each depend on the class and on at most one other feature, their parent.
 
-        p(x|j) = prod_i tables[i][j, g_i, x_i],  where g_i = groups[i][x_parents[i]], or 0 with no parent
+        p(x|j) = prod_i tables[i][j, g_i, x_i]
+        g_i = groups[i][x_parents[i]], or 0 with no parent
 
-    Missing features are summed out exactly, by belief propagation.
+    This is tree-augmented naive Bayes. Missing features are summed out exactly, by belief propagation.
 
     Args:
         tables: for each feature, the (C, G, L) probabilities of its L levels in each class and group.
@@ -100,10 +101,16 @@ class CategoricalTree(Family):
         levels: as for `Categorical`.
         groups: for each feature, the group of each of its parent's levels. By default each level is a group.
 
-    >>> rain, wet = [[[0.8, 0.2]], [[0.5, 0.5]]], [[[0.9, 0.1], [0.0, 1.0]]] * 2
-    >>> tree = CategoricalTree([rain, wet], parents=[-1, 0])
-    >>> np.exp(np.asarray(tree.log_prob(np.array([0, 1]), observed=np.array([False, True])), float)).round(2)
-    array([0.28, 0.55])
+    Raises:
+        ValueError: when the tables are not probabilities, the parents form a cycle, or `levels` or `groups` does not
+            match the tables.
+
+    Examples:
+        >>> import jbayes as jb
+        >>> rain, wet = [[[0.8, 0.2]], [[0.5, 0.5]]], [[[0.9, 0.1], [0.0, 1.0]]] * 2
+        >>> seasons = jb.Classifier(jb.CategoricalTree([rain, wet], parents=[-1, 0]))
+        >>> seasons.posterior([0, 1], observed=[False, True]).round(3)
+        array([0.337, 0.663])
     """
 
     name = "categorical_tree"

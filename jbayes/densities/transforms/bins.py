@@ -21,13 +21,29 @@ _COMPARED_BITS = 4
 
 
 class Bins(Transform):
-    """Each feature to the index of its bin. `edges` holds a feature's B + 1 edges, and `shares` its bins' B shares of
-    all rows, by which far rows are judged. A feature with no edges, such as a category, passes unchanged.
+    """Each number to the index of its bin, for `Transformed`.
 
-    The density is flat within a bin. The two outer bins take in all that lies beyond, in exponential tails.
+        t(x) = b, where edges[b] <= x < edges[b + 1]
 
-    >>> Bins([[0, 1, 5], []], [[0.5, 0.5], []]).forward(jnp.array([[-3.0, 2.0], [7.0, 8.0]])).tolist()
-    [[0.0, 1.0], [7.0, 8.0]]
+    The density is flat within a bin. The two outer bins take in all that lies beyond, in exponential tails whose scale
+    is a tenth of the bin's width.
+
+    Args:
+        edges: for each feature, the B + 1 increasing edges of its bins; or an empty list, and it passes unchanged, as a
+            category does.
+        shares: for each feature, its bins' B shares of all rows, from which typicality is found; or an empty list.
+
+    Raises:
+        ValueError: when a feature does not have one edge more than shares, its edges do not increase, or its shares are
+            not probabilities.
+
+    Examples:
+        >>> import jbayes as jb
+        >>> bins = jb.Bins(edges=[[0, 1, 5]], shares=[[0.5, 0.5]])
+        >>> histograms = jb.Transformed(jb.Categorical([[[0.8, 0.2], [0.2, 0.8]]]), bins)
+        >>> jb.Classifier(histograms).posterior([[0.5], [99.0]]).round(3)
+        array([[0.8, 0.2],
+               [0.2, 0.8]])
     """
 
     kind = "bins"
@@ -119,7 +135,7 @@ class Bins(Transform):
         return jnp.where(self._last >= 0, low + width * place, z)
 
     def tails(self, x: Columns, observed: Bool[Array, "d T"] | None) -> Float[Array, " T"] | None:
-        """Šidák's correction of the least two-sided tail of any feature, among the rows of all classes."""
+        # Šidák's correction of the least two-sided tail of any feature, among the rows of all classes.
         if not any(self.sizes):
             return None
         bins, shares = self._bins(x), jnp.asarray(self.padded_shares)

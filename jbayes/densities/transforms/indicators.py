@@ -15,13 +15,24 @@ from jbayes.support.labels import Levels, as_labels, level_values
 
 
 class Indicators(Transform):
-    """Each category to a 0/1 variable for every level but its first, as in R's model matrices.
+    """Each category to a 0/1 variable for every level but its first, as in R's model matrices; for `Transformed`.
 
-    `levels` holds each feature's levels, or none for a number, which passes unchanged. A normal density of indicators
-    classifies well, but its likelihoods are not probabilities of the levels.
+        t(x) = (x == levels[1], x == levels[2], ...)
 
-    >>> Indicators([None, ["a", "b", "c"]]).forward(jnp.array([[2.5], [2.0]])).T.tolist()
-    [[2.5, 0.0, 1.0]]
+    A normal density of indicators classifies well, but its likelihoods are not probabilities of the levels.
+
+    Args:
+        levels: for each feature, its levels; or None or an empty list for a number, which passes unchanged.
+
+    Raises:
+        ValueError: when a feature's levels repeat.
+
+    Examples:
+        >>> import jbayes as jb
+        >>> normal = jb.DiagonalGaussian([[1, 0], [0, 1]], [[1, 1], [1, 1]])
+        >>> model = jb.Classifier(jb.Transformed(normal, jb.Indicators([["a", "b", "c"]])), features=["job"])
+        >>> jb.score(model, {"job": ["b", "c"]}).label.tolist()
+        [0, 1]
     """
 
     kind = "indicators"
@@ -56,7 +67,7 @@ class Indicators(Transform):
         return (x[:, None] == values[..., None]).any(1) | np.array([[not own] for own in self.levels])
 
     def inverse(self, key: Array, z: Float[Array, "k T"]) -> Columns:
-        """The level whose indicator is largest."""
+        # The level whose indicator is largest.
         ends, features = np.bincount(self.sources).cumsum(), []
         for own, (start, stop) in zip(self.levels, itertools.pairwise([0, *ends]), strict=True):
             if not own:

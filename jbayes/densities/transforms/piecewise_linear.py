@@ -24,12 +24,26 @@ def _interpolate(x: Columns, knots: Float[AnyArray, "d K"], values: Float[AnyArr
 
 
 class PiecewiseLinear(Transform):
-    """Increasing maps through the points (`knots`, `values`), each (d, K). The outer segments go on without end.
+    """An increasing map of each feature, for `Transformed`.
 
-    A feature whose values equal its knots passes unchanged, as a category must.
+        t(x) = values[k] + (x - knots[k]) (values[k + 1] - values[k]) / (knots[k + 1] - knots[k])
 
-    >>> PiecewiseLinear(knots=[[0, 1, 11]], values=[[0, 1, 2]]).forward(np.array([[-1.0, 6.0, 21.0]]))
-    array([[-1. ,  1.5,  3. ]])
+    Here k is the segment that holds x, and the outer segments go on without end. A feature whose values equal its knots
+    passes unchanged, as a category must.
+
+    Args:
+        knots: (d, K), with K of 2 or more; each row increases.
+        values: (d, K), what the knots map to; each row increases.
+
+    Raises:
+        ValueError: when the shapes differ, or a row does not increase.
+
+    Examples:
+        >>> import jbayes as jb
+        >>> bend = jb.PiecewiseLinear(knots=[[0, 10, 110]], values=[[0, 5, 10]])
+        >>> bent = jb.Transformed(jb.Gaussian([[4.0], [7.0]], [[1.0]]), bend)
+        >>> jb.Classifier(bent).decide([[19.0], [21.0]]).tolist()
+        [0, 1]
     """
 
     kind = "piecewise_linear"

@@ -14,10 +14,24 @@ from jbayes.support.labels import Levels
 
 
 class Projection(Transform):
-    """z = x `matrix`, for a (d, k) matrix of rank k.
+    """A linear map of all the features, for `Transformed`.
 
-    If k < d the density is that of the row's place in the span of the columns, and samples lie in that span. A missing
-    feature cannot be integrated out.
+        t(x) = x matrix
+
+    If k < d the density is that of the row's place in the span of the columns, and samples lie in that span. A row with
+    a missing feature is invalid; `Projected` can integrate one out.
+
+    Args:
+        matrix: (d, k), with independent columns.
+
+    Raises:
+        ValueError: when `matrix` is not a matrix of rank k.
+
+    Examples:
+        >>> import jbayes as jb
+        >>> total = jb.Transformed(jb.Gaussian([[0.0], [4.0]], [[1.0]]), jb.Projection([[1], [1]]))
+        >>> jb.Classifier(total).decide([[5.0, -4.0], [1.5, 1.5]]).tolist()
+        [0, 1]
     """
 
     kind, by_feature = "projection", False
