@@ -26,17 +26,21 @@ from jbayes.cli import (
     show,
     study,
 )
-from jbayes.cli.options import with_option_groups
 from jbayes.cli.startup import own_process
 from jbayes.cli.terminal import Commands, exit_status, printable, warnings_as_notes, with_flags
+from jbayes.cli.wrapping import wrapped
 from jbayes.support.atomic import never_replacing
 from jbayes.support.extras import MissingExtraError
 
-_COMPUTING: Any = (fit.fit, score.score, evaluate.evaluate, error.error, study.study, select.select, sample.sample)
-_COMPUTING += (cross_validate.cross_validate, adjust.calibrate, adjust.operating_point, adjust.adapt_priors)
-_COMPUTING += (project.project, project.transform, drift.drift, drift.add_profile)
-_OTHERS = (show.show, export.export, plot.plot, examples.examples)
-COMMANDS = {each.__name__.replace("_", "-"): each for each in (*_COMPUTING, *_OTHERS)}
+# In the order of --help.
+_FUNCTIONS: Any = (
+    *(fit.fit, score.score, evaluate.evaluate, cross_validate.cross_validate),
+    *(adjust.calibrate, adjust.operating_point, adjust.adapt_priors, drift.drift, drift.add_profile),
+    *(select.select, project.project, project.transform, error.error, study.study, sample.sample),
+    *(show.show, plot.plot, export.export, examples.examples),
+)
+COMMANDS = {each.__name__.replace("_", "-"): each for each in _FUNCTIONS}
+_WITHOUT_DEVICE = ("show", "plot", "export", "examples")
 
 
 def build_app(wanted: Collection[str]) -> typer.Typer:
@@ -45,7 +49,7 @@ def build_app(wanted: Collection[str]) -> typer.Typer:
     app.callback(cls=Commands)(_jbayes)
     for name, command in COMMANDS.items():
         summary, mark, example = inspect.cleandoc(command.__doc__ or "").partition("Example:")
-        run = with_option_groups(command, command in _COMPUTING) if name in wanted else lambda: None
+        run = wrapped(command, name not in _WITHOUT_DEVICE) if name in wanted else lambda: None
         # A line with \b keeps the example from being wrapped, so that it can be pasted.
         app.command(name, help=f"{summary}\b\n{mark}{example}", short_help=summary.partition("\n\n")[0])(run)
     return app
@@ -62,7 +66,7 @@ def _print_version(asked: bool) -> None:
 def _jbayes(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
-    """Bayes decisions at scale. MODEL is a saved model or a TOML file; `jbayes examples` writes some to try.
+    """Bayes decisions at scale. To start, fit a model to a table, or let `jbayes examples` write some models to try.
 
     Example: jbayes show configs/fish.toml
     """

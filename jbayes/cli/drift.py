@@ -16,7 +16,7 @@ from jbayes.cli.options import (
     Scheduler,
     WeightColumn,
 )
-from jbayes.cli.terminal import print_json, print_table, row_progress, say
+from jbayes.cli.terminal import print_json, print_table, say
 
 _MOVED_STATUS, _MOST_ACTIONS = 3, 20
 
@@ -38,9 +38,8 @@ def drift(
     from jbayes.jobs import drift as jobs
     from jbayes.persistence.saved import load
 
-    with row_progress() as on_progress:
-        running: dict[str, Any] = {"executor": scheduler, "on_progress": on_progress} | reading.options()
-        report = jobs.drift(load(model_path), data, weights=weights, policy=policy.read(), **running)
+    with reading.keywords(scheduler) as keywords:
+        report = jobs.drift(load(model_path), data, weights=weights, policy=policy.read(), **keywords)
     if as_json:
         print_json(report)
     else:
@@ -84,16 +83,13 @@ def add_profile(
     weights: WeightColumn = None,
     scheduler: Scheduler = None,
 ) -> None:
-    """Make these the rows that drift compares new ones with.
+    """Store a profile of these rows in a model, for drift to compare new rows with.
 
     Example: jbayes add-profile model.jbayes new.parquet -o profiled.jbayes
     """
-    from jbayes.data.raster.formats import images_among
     from jbayes.jobs import drift as jobs
     from jbayes.persistence.saved import load, save
 
-    output = out.checked([model_path, *data, *images_among(weights)])
-    with row_progress() as on_progress:
-        running: dict[str, Any] = {"executor": scheduler, "on_progress": on_progress} | reading.options()
-        save(jobs.add_profile(load(model_path), data, weights=weights, **running), output)
-    say(f"Wrote {output}")
+    with reading.keywords(scheduler) as keywords:
+        save(jobs.add_profile(load(model_path), data, weights=weights, **keywords), out.output)
+    say(f"Wrote {out.output}")

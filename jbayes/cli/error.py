@@ -1,10 +1,10 @@
-import dataclasses
 import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+from jbayes.cli.confusion import MOST_TABULATED, Worst, with_sparse_cells
 from jbayes.cli.options import AsJson, ModelPath, Policy, Scheduler
 from jbayes.cli.terminal import note, number, print_json, print_table, row_progress, say
 
@@ -15,8 +15,8 @@ if TYPE_CHECKING:
 _SAMPLES, _MOST_SAMPLES = 1e6, 1e10
 # Below this the error is printed from its logarithm.
 _LEAST_PRINTED = 1e-300
-_MOST_TABULATED, _LISTED, _MOST_JSON_CELLS = 30, 10, 1_000_000
-# The bounds take a step for each pair of classes and cube of the features, and at least this many for a pair.
+_MOST_JSON_CELLS = 1_000_000
+# The bounds take about d³ + _PAIR_STEPS steps for each pair of classes, and are left out past the second number.
 _PAIR_STEPS, _MOST_BOUND_STEPS = 4000, 1 << 32
 
 
@@ -26,14 +26,22 @@ def error(
     n: Annotated[
         float | None, Option("-n", metavar="N", help="How many samples. [default: 1e6; with --rtol, at most 1e10]")
     ] = None,
-    rtol: Annotated[float | None, Option(help="Stop at this relative half-width: 0.01 is 1%.")] = None,
-    method: Annotated[str, Option(help="auto, count, conditional or importance.")] = "auto",
+    rtol: Annotated[
+        float | None,
+        Option(metavar="R", help="Stop when the 95% interval is within this share of the estimate, such as 0.01."),
+    ] = None,
+    method: Annotated[
+        str, Option(metavar="NAME", help="How to simulate: auto, count, conditional or importance.")
+    ] = "auto",
     truth: Annotated[Path | None, Option(metavar="MODEL", help="The model that the data really come from.")] = None,
-    seed: Annotated[int | None, Option(min=0, max=2**32 - 1, help="[default: random, and printed]")] = None,
+    seed: Annotated[
+        int | None,
+        Option(metavar="S", min=0, max=2**32 - 1, help="The seed of the samples. [default: random, and printed]"),
+    ] = None,
     scheduler: Scheduler = None,
     as_json: AsJson = False,
 ) -> None:
-    """Print analytic p(e) and risk beside a simulation.
+    """Print a model's exact error rate p(e) and risk beside a simulation of them.
 
     Example: jbayes error configs/fish.toml -n 1e8
     """
@@ -77,16 +85,8 @@ def error(
 
 
 def _fields(report: Any) -> dict[str, Any]:
-    import numpy as np
-
-    fields = {field.name: getattr(report, field.name) for field in dataclasses.fields(report)}
     tables = report.confusion._asdict() if hasattr(report.confusion, "stderr") else {"value": report.confusion}
-    if tables["value"].size <= _MOST_JSON_CELLS:
-        return fields
-    del fields["confusion"]
-    actions, classes = np.nonzero(tables["value"] > 0)
-    cells = {name: table[actions, classes] for name, table in tables.items()}
-    return fields | {"cells": {"action": actions, "class": classes, **cells}}
+    return with_sparse_cells(report, tables, _MOST_JSON_CELLS)
 
 
 def _theory(model: "Classifier") -> dict[str, Any]:
@@ -97,7 +97,7 @@ def _theory(model: "Classifier") -> dict[str, Any]:
     if not are_gaussian(model := reduced_classes(model)):
         return {}
     steps = math.comb(model.n_classes, 2) * (model.n_features**3 + _PAIR_STEPS)
-    if model.n_classes > _MOST_TABULATED and steps > _MOST_BOUND_STEPS:
+    if model.n_classes > MOST_TABULATED and steps > _MOST_BOUND_STEPS:
         return {}
     return ({"snr": snr(model)} if model.n_classes == 2 else {}) | {"error_bounds": error_bounds(model)}
 
@@ -134,7 +134,7 @@ def _print_confusion(model: "Classifier", truth: "Classifier", both: "Comparison
         way, confusion, rates = "Simulated", both.simulated.confusion.value, both.simulated.action_rates.value
     else:
         way, confusion, rates = "Analytic", both.exact.confusion, both.exact.action_rates
-    if max(confusion.shape) > _MOST_TABULATED:
+    if max(confusion.shape) > MOST_TABULATED:
         _print_worst(way, model, truth.priors, confusion, rates)
         return
     rows = ((action, *row, rate) for action, row, rate in zip(model.actions, confusion, rates, strict=True))
@@ -144,30 +144,8 @@ def _print_confusion(model: "Classifier", truth: "Classifier", both: "Comparison
 
 
 def _print_worst(way: str, model: "Classifier", priors: Any, confusion: Any, rates: Any) -> None:
-    import numpy as np
-
-    from jbayes.evaluation.counts import Counts
-    from jbayes.evaluation.report import named_classes
-
-    def greatest(values: np.ndarray) -> list[int]:
-        return [at for at in np.argsort(-values, kind="stable")[:_LISTED] if values[at] > 0]
-
-    # A class that was never drawn has a column of NaN.
-    (actions, classes), named = np.nonzero(confusion > 0), named_classes(model)
-    cells = Counts(confusion.shape, actions, classes, confusion[actions, classes])
-    wrong = cells.weights * ((named[actions] >= 0) & (named[actions] != classes))
-    errors = cells.by_class(wrong)
-    if total := errors @ priors:
-        worst = (
-            (model.classes[j], errors[j], f"{errors[j] * priors[j] / total:.2%}") for j in greatest(errors * priors)
-        )
-        title = f"{way}: the classes with the most errors, of {model.n_classes:,} (--json has all)"
-        print_table(title, ["", "P(error | class)", "of all errors"], worst)
-        pairs = (
-            (model.classes[classes[at]], str(model.actions[actions[at]]), wrong[at])
-            for at in greatest(wrong * priors[classes])
-        )
-        print_table("Commonest confusions", ["true class", "action", "P(action | class)"], pairs)
-    # An action such as reject is shown however rare it is.
-    shown = dict.fromkeys([*greatest(rates), *np.flatnonzero(named < 0)[:_LISTED]])
-    print_table("Commonest actions", ["", "rate"], ((model.actions[at], rates[at]) for at in shown))
+    errors = (worst := Worst(model, confusion, priors)).errors
+    title, total = f"{way}: the classes with the most errors, of {model.n_classes:,}", errors @ priors
+    header, unit = ["P(error | class)", "of all errors"], "P(action | class)"
+    worst.print_errors(title, header, lambda j: (errors[j], f"{errors[j] * priors[j] / total:.2%}"), unit)
+    worst.print_actions(rates, ["rate"], lambda at: [rates[at]])

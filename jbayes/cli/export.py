@@ -13,7 +13,7 @@ def export(
     out: OutputFile,
     policy: Policy,
     missing: Annotated[
-        bool, Option("--missing", help="Integrate NaN out, as score does. [default: such a row is invalid]")
+        bool, Option("--missing", help="Score a row with NaN from its other features. [default: it is invalid]")
     ] = False,
 ) -> None:
     """Write a model as an ONNX graph, from float32 rows to posterior, risk and decision.
@@ -22,9 +22,8 @@ def export(
     """
     from jbayes.persistence.onnx.export import to_onnx
 
-    output = out.checked([model_path, policy.policy])
-    to_onnx(model := policy.load(model_path), output, missing=missing)
-    say(f"Wrote {model.density!r} to {output}")
+    to_onnx(model := policy.load(model_path), out.output, missing=missing)
+    say(f"Wrote {model.density!r} to {out.output}")
     if missing:
         say("NaN is integrated out. A row with infinity gets the decision -1.")
     else:

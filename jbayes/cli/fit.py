@@ -1,10 +1,7 @@
-from typing import Annotated
-
-from typer import Option
-
 from jbayes.cli.options import (
     AsJson,
     DataPaths,
+    Features,
     Fitting,
     LabelColumn,
     LabelledReading,
@@ -26,7 +23,7 @@ def fit(
     fitting: Fitting,
     policy: Policy,
     reading: LabelledReading,
-    features: Annotated[list[str] | None, Option(metavar="A,B", help="[default: all other columns]")] = None,
+    features: Features = None,
     weights: WeightColumn = None,
     scheduler: Scheduler = None,
     as_json: AsJson = False,
@@ -45,12 +42,11 @@ def fit(
     if fitter.needs.rows in ("all", "table"):
         note("this fit loads all rows into memory")
     with reading.inputs(data, label, weights, scheduler) as inputs:
-        output = out.checked([*inputs.paths, policy.policy])
         summary = file_summary(inputs, fitter.needs, split_list(features), profiles=True)
     if summary.holds == "incomplete" and summary.n_held > _MANY_ROWS:
         note(f"this fit holds {summary.n_held:,} rows with missing features in memory, which --density naive would not")
     model, details = fit_summary(summary, fitter, changes)
-    save(with_codes(model, inputs), output)
+    save(with_codes(model, inputs), out.output)
     for text in notes(model, details, fitter):
         note(text)
     if as_json:
@@ -58,7 +54,7 @@ def fit(
         print_json(report | {"candidates": [each._asdict() for each in details.candidates]})
         return
     used = inputs.n_rows - details.n_incomplete - details.n_unlabelled
-    say(f"Fitted {model.density!r} to {used:,} rows, and wrote {output}")
+    say(f"Fitted {model.density!r} to {used:,} rows, and wrote {out.output}")
     say(f"Features: {listing(model.features or (), 8)}")
     print_table("Classes", ["", "rows", "prior"], zip(model.classes, details.counts, model.priors, strict=True))
     if details.candidates:

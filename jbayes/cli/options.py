@@ -1,21 +1,16 @@
 """Arguments and options that several commands share."""
 
 import dataclasses
-import functools
-import inspect
-import itertools
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, get_args, get_origin
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from jbayes.cli.startup import load_library
-from jbayes.cli.terminal import note, row_progress, say
-from jbayes.support.stores import as_path
+from jbayes.cli.terminal import note, row_progress
 
 if TYPE_CHECKING:
     from jbayes.data.files.inputs import Inputs
@@ -23,14 +18,8 @@ if TYPE_CHECKING:
 
 
 _MOST_HELD_NUMBERS = 1 << 24
-# What a sparse row is taken to hold.
+# How many stored cells a sparse row is assumed to have.
 _USUAL_STORED = 300
-_PATHS_AS_TEXT: dict[Any, Any] = {
-    Path: str,
-    Path | None: str | None,
-    list[Path]: list[str],
-    list[Path] | None: list[str] | None,
-}
 
 
 def _quieten_dask(address: str | None) -> str | None:
@@ -39,14 +28,14 @@ def _quieten_dask(address: str | None) -> str | None:
     return address
 
 
-ModelPath = Annotated[Path, Argument(metavar="MODEL", help="A saved model, or a TOML model.")]
+ModelPath = Annotated[Path, Argument(metavar="MODEL", help="A model that jbayes saved, or one written in TOML.")]
 DataPaths = Annotated[
-    list[Path], Argument(metavar="DATA...", help="Files, folders or globs of text, Parquet, Arrow, images and more.")
+    list[Path], Argument(metavar="DATA", help="Files, folders or globs of text, Parquet, Arrow, images and more.")
 ]
 LabelColumn = Annotated[
     str, Option(metavar="COL", help="The class column: a name, or a position (0 first, -1 last). Or a label image.")
 ]
-WeightColumn = Annotated[str | None, Option(metavar="COL", help="A column of frequencies.")]
+WeightColumn = Annotated[str | None, Option(metavar="COL", help="A column that says how many times each row counts.")]
 AsJson = Annotated[bool, Option("--json", help="Report as JSON.")]
 MaxMissing = Annotated[
     float | None,
@@ -59,9 +48,8 @@ Overwrite = Annotated[bool, Option("--overwrite", help="Replace the output if it
 Scheduler = Annotated[
     str | None, Option(metavar="ADDRESS", callback=_quieten_dask, help="Run on the Dask cluster at this address.")
 ]
-_Device = Annotated[
-    str | None, Option(metavar="NAME", help="cpu, gpu, gpu:1 or gpu:0,2. [default: all GPUs, or else the CPU]")
-]
+Features = Annotated[list[str] | None, Option(metavar="A,B", help="The feature columns. [default: all other columns]")]
+Keep = Annotated[list[str] | None, Option(metavar="A,B", help="Columns to copy to the output.")]
 
 
 def split_list(values: Sequence[str] | None) -> list[str]:
@@ -69,79 +57,22 @@ def split_list(values: Sequence[str] | None) -> list[str]:
     return [item.strip() for value in values or () for item in value.split(",") if item.strip()]
 
 
-def with_option_groups(command: Callable[..., None], on_device: bool) -> Callable[..., None]:
-    """Turn each parameter whose type is a dataclass into an option for each field, and any `more_options()`.
-
-    With `on_device`, add --device, and say where the command ran.
-    """
-    own = dict(inspect.signature(command).parameters)
-    groups = {name: own.pop(name).annotation for name in list(own) if dataclasses.is_dataclass(own[name].annotation)}
-    fields = {name: dict(inspect.signature(group).parameters) for name, group in groups.items()}
-    more: dict[str, Any] = {name: getattr(group, "more_options", dict)() for name, group in groups.items()}
-
-    @functools.wraps(command)
-    def run(**given: Any) -> None:
-        if command.__name__ != "examples":
-            load_library()
-        for name, text in given.items():
-            if name in paths and text is not None:
-                given[name] = as_path(text) if isinstance(text, str) else list(map(as_path, text))
-        for name, group in groups.items():
-            given[name] = group(**{key: given.pop(key) for key in fields[name]})
-            vars(given[name]).update({key: given.pop(key) for key in more[name]})
-        with _on_device(given) if on_device else nullcontext():
-            command(**given)
-
-    flat = [p.replace(kind=p.KEYWORD_ONLY) for each in (own, *fields.values()) for p in each.values()]
-    for name, kind in itertools.chain(*(each.items() for each in more.values()), [("device", _Device)] * on_device):
-        flat.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind))
-    paths = {parameter.name: text for parameter in flat if (text := _path_as_text(parameter))}
-    flat = [paths.get(parameter.name, parameter) for parameter in flat]
-    run.__dict__["__signature__"] = inspect.Signature(flat)
-    run.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
-    return run
-
-
-def _path_as_text(parameter: inspect.Parameter) -> inspect.Parameter | None:
-    """Typer would make a `Path` of a store's address, and so spoil it."""
-    kind, *details = get_args(own) if get_origin(own := parameter.annotation) is Annotated else [own]
-    if kind not in _PATHS_AS_TEXT or not details:
-        return None
-    details[0].metavar = details[0].metavar or "PATH"
-    default = str(parameter.default) if isinstance(parameter.default, Path) else parameter.default
-    return parameter.replace(annotation=Annotated[_PATHS_AS_TEXT[kind], *details], default=default)
-
-
-@contextmanager
-def _on_device(given: dict[str, Any]) -> Iterator[None]:
-    from jbayes.engine.devices import describe_devices, devices, use_device
-
-    device, remote = given.pop("device"), given.get("scheduler") is not None
-    if remote and device is not None:
-        raise ValueError("Dask workers use their own devices: leave out --device or --scheduler")
-    with use_device(devices() if device is None else device):
-        yield
-        if not given.get("as_json"):
-            say(f"Device: {'those of the Dask workers' if remote else describe_devices()}")
-
-
 @dataclass
 class OutputFile:
+    """Before a command runs, this is checked not to be one of its inputs, nor to exist unless it may be replaced."""
+
     output: Annotated[Path, Option("--output", "-o", help="The file to write.")]
     overwrite: Overwrite = False
-
-    def checked(self, inputs: Sequence[Path | None]) -> Path:
-        from jbayes.support.atomic import refuse_existing, refuse_input
-
-        refuse_input(self.output, inputs)
-        refuse_existing(self.output, self.overwrite)
-        return self.output
 
 
 @dataclass
 class Policy:
-    policy: Annotated[Path | None, Option(metavar="FILE.toml", help="Priors, actions and losses.")] = None
-    reject_cost: Annotated[float | None, Option(help="Add the action 'reject', at this cost.")] = None
+    policy: Annotated[
+        Path | None, Option(metavar="FILE.toml", help="Priors, actions and losses to use in place of the model's.")
+    ] = None
+    reject_cost: Annotated[
+        float | None, Option(metavar="COST", help="Add the action 'reject'. An error costs 1 by default.")
+    ] = None
 
     def read(self) -> dict[str, Any]:
         changes = {}
@@ -152,7 +83,7 @@ class Policy:
         return changes if self.reject_cost is None else changes | {"reject_cost": self.reject_cost}
 
     def changes(self) -> dict[str, Any]:
-        """Arguments for `Classifier.replace`."""
+        """`read`, for a command that cannot take a policy that depends on columns."""
         from jbayes.decision.row_policy import refuse_columns
 
         refuse_columns(changes := self.read())
@@ -173,10 +104,12 @@ class Fitting:
         from jbayes.densities.registry import FITTERS, complete
 
         fitters, kinds = complete(FITTERS), {}
-        kinds["density"] = Annotated[str | None, Option(help=f"One of {', '.join(fitters)}. [default: auto]")]
+        kinds["density"] = Annotated[
+            str | None, Option(metavar="NAME", help=f"One of {', '.join(fitters)}. [default: auto]")
+        ]
         kinds["transform"] = Annotated[
             str | None,
-            Option(metavar="NAME", help="normal_scores: fit a named density to scores that are about normal."),
+            Option(metavar="NAME", help="normal_scores: first map each feature so that it is about normal."),
         ]
         for name, option in {name: own for each in fitters.values() for name, own in each.options.items()}.items():
             readers = ", ".join(key for key, each in fitters.items() if name in each.options)
@@ -200,13 +133,18 @@ class Fitting:
 @dataclass
 class Reading:
     ignore: Annotated[list[str] | None, Option(metavar="A,B", help="Columns that are not features.")] = None
-    delimiter: Annotated[str | None, Option(help="One character, 'tab' or 'space'. [default: detected]")] = None
+    delimiter: Annotated[
+        str | None,
+        Option(metavar="CHAR", help="What separates cells: a character, 'tab' or 'space'. [default: detected]"),
+    ] = None
     header: Annotated[
         bool | None,
-        Option("--header/--no-header", help="Whether text starts with names. [default: detected]"),
+        Option("--header/--no-header", help="Whether text files start with column names. [default: detected]"),
     ] = None
-    decimal: Annotated[str | None, Option(help="The decimal mark, '.' or ','. [default: detected]")] = None
-    encoding: Annotated[str, Option(help="The encoding of text files.")] = "utf-8"
+    decimal: Annotated[str | None, Option(metavar="CHAR", help="The decimal mark, '.' or ','. [default: detected]")] = (
+        None
+    )
+    encoding: Annotated[str, Option(metavar="NAME", help="The encoding of text files.")] = "utf-8"
     missing: Annotated[
         list[str] | None,
         Option(metavar="A,B", help="What marks a missing cell, in place of NA, ? and the like."),
@@ -217,23 +155,29 @@ class Reading:
         return vars(self) | {"ignore": split_list(self.ignore), "missing": missing}
 
     @contextmanager
+    def keywords(self, executor: Any = None) -> Iterator[dict[str, Any]]:
+        """Those that the library's functions on files share. Progress is shown within the block."""
+        with row_progress() as on_progress:
+            yield self.options() | {"executor": executor, "on_progress": on_progress}
+
+    @contextmanager
     def inputs(self, data: Sequence[Path], label: Any, weights: Any = None, executor: Any = None) -> Iterator["Inputs"]:
         from jbayes.data.raster.opening import holds_images, open_inputs
 
-        with row_progress() as on_progress:
-            given = {"data": data, "weights": weights, "executor": executor, "on_progress": on_progress}
-            yield (inputs := open_inputs(given | self.options() | ({} if label is None else {"label": label})))
+        with self.keywords(executor) as given:
+            columns = {"weights": weights} | ({} if label is None else {"label": label})
+            yield (inputs := open_inputs({"data": data} | columns | given))
         note_blank_rows(inputs.n_blank, holds_images(inputs))
 
     def rows(self, model: "Classifier", data: Sequence[Path], label: Any, weights: Any = None, **schema: Any) -> Any:
         """A `Batch` of the files' rows for this model, or of as many random ones as memory easily holds."""
         from jbayes.data.formats.libsvm import is_libsvm
-        from jbayes.jobs.collect import collect_rows
+        from jbayes.jobs.collect import usable_rows
 
         with self.inputs(data, label, weights) as inputs:
             width = min(model.n_features, _USUAL_STORED) if all(map(is_libsvm, inputs.paths)) else model.n_features
             most = max(_MOST_HELD_NUMBERS // (width + model.n_classes), 1000)
-            batch = collect_rows(inputs, dataclasses.replace(model.schema, **schema), most)
+            batch = usable_rows(inputs, dataclasses.replace(model.schema, **schema), most)
         if len(batch) == most < inputs.n_rows:
             note(f"using {most:,} random rows of {inputs.n_rows:,}")
         return batch
@@ -242,7 +186,8 @@ class Reading:
 @dataclass
 class LabelledReading(Reading):
     relabel: Annotated[
-        list[str] | None, Option(metavar="OLD=NEW", help="Read a label as another. It may be repeated.")
+        list[str] | None,
+        Option(metavar="OLD=NEW", help="Read a label as another, or with OLD= as none. It may be repeated."),
     ] = None
 
     def options(self) -> dict[str, Any]:

@@ -25,16 +25,20 @@ _SEARCH_SECONDS = 30.0
 
 @dataclass
 class Drawing:
-    kind: Annotated[str | None, Option(help=_KIND_HELP)] = None
+    kind: Annotated[str | None, Option(metavar="NAME", help=_KIND_HELP)] = None
     features: Annotated[
         list[str] | None, Option(metavar="A,B", help="One for densities, two for regions. [default: the best or first]")
     ] = None
     data: Annotated[Path | None, Option(metavar="FILE", help="Labelled rows, to draw or measure on.")] = None
     label: Annotated[str | None, Option(metavar="COL", help="Their class column: a name, or a position.")] = None
-    k: Annotated[int | None, Option("-k", min=1, help="The most features to select. [default: up to 5]")] = None
-    n: Annotated[float, Option("-n", metavar="N", help="How many samples, where they are needed.")] = 1e5
-    seed: Annotated[int, Option(min=0, max=2**32 - 1, help="Of those samples.")] = 0
-    title: Annotated[str | None, Option(help="In place of the plot's own.")] = None
+    k: Annotated[
+        int | None, Option("-k", metavar="K", min=1, help="The most features, for selection. [default: up to 5]")
+    ] = None
+    n: Annotated[
+        float, Option("-n", metavar="N", show_default="1e5", help="How many samples, if there is no exact form.")
+    ] = 1e5
+    seed: Annotated[int, Option(metavar="S", min=0, max=2**32 - 1, help="The seed of the samples.")] = 0
+    title: Annotated[str | None, Option(metavar="TEXT", help="A title in place of the plot's own.")] = None
 
 
 def plot(model_path: ModelPath, out: OutputFile, drawing: Drawing, policy: Policy, reading: LabelledReading) -> None:
@@ -42,11 +46,9 @@ def plot(model_path: ModelPath, out: OutputFile, drawing: Drawing, policy: Polic
 
     Example: jbayes plot configs/catch.toml -o regions.png
     """
-    from jbayes.data.raster.formats import images_among
     from jbayes.plot import canvas
 
-    output = out.checked([model_path, policy.policy, drawing.data, *images_among(drawing.label)])
-    canvas.check_format(output)
+    canvas.check_format(output := out.output)
     model = policy.load(model_path)
     one_feature = (len(split_list(drawing.features)) or model.n_features) == 1
     kind = drawing.kind or ("densities" if one_feature else "regions")
@@ -118,28 +120,27 @@ def _densities(model: "Classifier", drawing: Drawing, reading: LabelledReading, 
 def _regions(model: "Classifier", drawing: Drawing, reading: LabelledReading, ax: "Axes") -> None:
     from jbayes.plot import regions
 
-    data, y = (None, None) if drawing.data is None else _some_rows(model, drawing, reading)
-    regions(model, _features(model, drawing), data=data, y=y, ax=ax)
+    regions(model, _features(model, drawing), **_some_rows(model, drawing, reading), ax=ax)
 
 
 def _projection(model: "Classifier", drawing: Drawing, reading: LabelledReading, ax: "Axes") -> None:
     from jbayes.plot import projection
 
-    data, y = (None, None) if drawing.data is None else _some_rows(model, drawing, reading)
-    projection(model, data=data, y=y, ax=ax)
+    projection(model, **_some_rows(model, drawing, reading), ax=ax)
 
 
-def _some_rows(model: "Classifier", drawing: Drawing, reading: LabelledReading) -> tuple[Any, Any]:
-    """As many random rows of the file as a plot draws, and their labels."""
-    from jbayes.jobs.collect import collect_rows
+def _some_rows(model: "Classifier", drawing: Drawing, reading: LabelledReading) -> dict[str, Any]:
+    """As many random rows of the file as a plot draws, and their labels, as its keywords."""
+    from jbayes.jobs.collect import usable_rows
     from jbayes.plot.classes import MOST_POINTS
 
-    assert drawing.data is not None
+    if drawing.data is None:
+        return {}
     with reading.inputs([drawing.data], drawing.label) as inputs:
-        batch = collect_rows(inputs, model.schema, MOST_POINTS, drawing.seed)
+        batch = usable_rows(inputs, model.schema, MOST_POINTS, drawing.seed)
     if not len(batch):
         raise ValueError(f"{drawing.data} has no labelled rows to draw")
-    return batch.rows[:], [model.classes[code] for code in batch.codes]
+    return {"data": batch.rows[:], "y": [model.classes[code] for code in batch.codes]}
 
 
 def _confusion(model: "Classifier", drawing: Drawing, reading: LabelledReading, ax: "Axes") -> None:

@@ -4,27 +4,28 @@ from typing import Annotated
 
 from typer import Option
 
-from jbayes.cli.options import DataPaths, MaxMissing, ModelPath, OutputFile, Policy, Reading, split_list
+from jbayes.cli.options import DataPaths, Keep, MaxMissing, ModelPath, OutputFile, Policy, Reading, split_list
 from jbayes.cli.terminal import say
 
 
 def project(
     model_path: ModelPath,
-    k: Annotated[int, Option("-k", min=1, help="The number of axes.")],
+    k: Annotated[int, Option("-k", metavar="K", min=1, help="The number of axes.")],
     out: OutputFile,
     policy: Policy,
-    criterion: Annotated[str, Option(help="fisher, or error for the least p(e).")] = "fisher",
+    criterion: Annotated[
+        str, Option(metavar="NAME", help="fisher for Fisher's axes, or error for those of least p(e).")
+    ] = "fisher",
 ) -> None:
-    """Make a Gaussian model decide from k linear features.
+    """Make a Gaussian model decide from K linear combinations of its features.
 
     Example: jbayes project model.jbayes -k 1 -o projected.jbayes
     """
     from jbayes.fitting import projection
     from jbayes.persistence.saved import save
 
-    output = out.checked([model_path, policy.policy])
-    save(model := projection.project(policy.load(model_path), k, criterion), output)
-    say(f"Wrote {model.density!r} to {output}")
+    save(model := projection.project(policy.load(model_path), k, criterion), out.output)
+    say(f"Wrote {model.density!r} to {out.output}")
 
 
 def transform(
@@ -32,10 +33,10 @@ def transform(
     data: DataPaths,
     out: OutputFile,
     reading: Reading,
-    keep: Annotated[list[str] | None, Option(metavar="A,B", help="Columns to copy to the output.")] = None,
+    keep: Keep = None,
     max_missing: MaxMissing = None,
 ) -> None:
-    """Write each row's place along a model's axes, which are Fisher's unless it is projected.
+    """Write each row's coordinates along a model's axes: those from project, or else Fisher's.
 
     Example: jbayes transform model.jbayes new.parquet -o axes.parquet --keep id
     """
@@ -43,6 +44,5 @@ def transform(
     from jbayes.persistence.saved import load
 
     with reading.inputs(data, None) as inputs:
-        output = out.checked([model_path, *inputs.paths])
-        write_axes(load(model_path), inputs, output, split_list(keep), max_missing)
-    say(f"Wrote {inputs.n_rows:,} rows to {output}")
+        write_axes(load(model_path), inputs, out.output, split_list(keep), max_missing)
+    say(f"Wrote {inputs.n_rows:,} rows to {out.output}")

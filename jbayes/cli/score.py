@@ -5,6 +5,7 @@ from typer import Option
 from jbayes.cli.options import (
     AsJson,
     DataPaths,
+    Keep,
     MaxMissing,
     ModelPath,
     Overwrite,
@@ -14,7 +15,7 @@ from jbayes.cli.options import (
     note_blank_rows,
     split_list,
 )
-from jbayes.cli.terminal import note, print_json, print_table, row_progress, say
+from jbayes.cli.terminal import note, print_json, print_table, say
 
 _OUTPUT_HELP = "A file; or a folder such as scores/ or scores.csv/, whose parts the same command resumes after a crash."
 _OUTPUTS_HELP = (
@@ -30,13 +31,22 @@ def score(
     policy: Policy,
     reading: Reading,
     outputs: Annotated[list[str] | None, Option(metavar="A,B", help=_OUTPUTS_HELP)] = None,
-    keep: Annotated[list[str] | None, Option(metavar="A,B", help="Columns to copy to the output.")] = None,
+    keep: Keep = None,
     top: Annotated[int | None, Option(metavar="K", help="Write the K likeliest classes, not all posteriors.")] = None,
-    reasons: Annotated[int | None, Option(metavar="K", help="Write the K features that weigh most.")] = None,
-    instead_of: Annotated[str | None, Option(metavar="ACTION", help="Write why a row did not take this.")] = None,
-    outlier_level: Annotated[float | None, Option(help="Reject rows less typical of every class than this.")] = None,
+    reasons: Annotated[
+        int | None, Option(metavar="K", help="Write the K features that most favour each row's class.")
+    ] = None,
+    instead_of: Annotated[
+        str | None, Option(metavar="ACTION", help="Write why each row did not take this action.")
+    ] = None,
+    outlier_level: Annotated[
+        float | None,
+        Option(metavar="P", help="Reject rows whose typicality, a p-value, is below this for every class."),
+    ] = None,
     max_missing: MaxMissing = None,
-    keep_partitions: Annotated[bool, Option("--keep-partitions", help="Keep the input's folders key=value.")] = False,
+    keep_partitions: Annotated[
+        bool, Option("--keep-partitions", help="Repeat the input's folders key=value in the output.")
+    ] = False,
     overwrite: Overwrite = False,
     scheduler: Scheduler = None,
     as_json: AsJson = False,
@@ -53,7 +63,7 @@ def score(
     from jbayes.support.stores import as_path
 
     refuse_input(path := as_path(output), [model_path, policy.policy])
-    with row_progress() as on_progress:
+    with reading.keywords(scheduler) as keywords:
         report = score_files(
             model := load(model_path),
             data,
@@ -68,9 +78,7 @@ def score(
             instead_of=instead_of,
             keep_partitions=keep_partitions,
             overwrite=overwrite,
-            executor=scheduler,
-            on_progress=on_progress,
-            **reading.options(),
+            **keywords,
         )
     note_blank_rows(report.n_blank, path.suffix.lower() in GEOTIFF_SUFFIXES)
     if report.n_incomplete:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from jbayes.cli.options import AsJson, LabelledReading, Scheduler, WeightColumn, split_list
+from jbayes.cli.options import AsJson, Features, LabelledReading, Scheduler, WeightColumn, split_list
 from jbayes.cli.terminal import note, print_json, print_table, row_progress, say
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ class Constraints:
 
 
 def select(
-    paths: Annotated[list[Path], Argument(metavar="DATA...|MODEL", help="Data with --label, or a Gaussian model.")],
+    paths: Annotated[list[Path], Argument(metavar="DATA|MODEL", help="Data with --label, or a Gaussian model.")],
     k: Annotated[str, Option("-k", metavar="K", help="How many features: 3, or several as 1-5 or 2,4.")],
     constraints: Constraints,
     reading: LabelledReading,
@@ -50,13 +50,24 @@ def select(
     ] = None,
     top: Annotated[int, Option(metavar="M", help="How many subsets to list.")] = 1,
     criterion: Annotated[
-        str, Option(help="snr, pairwise_error, bhattacharyya, jeffries_matusita or error; auto is snr for two classes.")
+        str,
+        Option(
+            metavar="NAME",
+            help="snr, pairwise_error, bhattacharyya, jeffries_matusita or error; auto is snr for two classes.",
+        ),
     ] = "auto",
-    method: Annotated[str, Option(help="auto, enumerate, prune, greedy or floating.")] = "auto",
-    features: Annotated[list[str] | None, Option(metavar="A,B", help="[default: all other columns]")] = None,
+    method: Annotated[
+        str, Option(metavar="NAME", help="auto, enumerate or prune find the best; greedy and floating may not.")
+    ] = "auto",
+    features: Features = None,
     weights: WeightColumn = None,
-    folds: Annotated[int | None, Option(help="For cross-validation; 0 for none. [default: 10, if quick]")] = None,
-    time_limit: Annotated[float | None, Option(metavar="SECONDS", help="Then report the best so far.")] = None,
+    folds: Annotated[
+        int | None,
+        Option(metavar="K", help="Folds to cross-validate the search on; 0 for none. [default: 10, if that is quick]"),
+    ] = None,
+    time_limit: Annotated[
+        float | None, Option(metavar="SECONDS", help="Stop after this long, and report the best so far.")
+    ] = None,
     checkpoint: Annotated[Path | None, Option(metavar="FILE", help="Save to this file, and resume from it.")] = None,
     scheduler: Scheduler = None,
     as_json: AsJson = False,
@@ -91,7 +102,7 @@ def select(
             needs = Needs(products=True, pooled=criterion not in UNPOOLED)
             source = file_summary(inputs, needs, split_list(features)).moments
             if source.n_incomplete:
-                source, lists = _despite_holes(inputs, source, lists)
+                source, lists = _without_scarce(inputs, source, lists)
         _note_rows(source)
     count = len(source.features) if source.features else source.n_features
     include, exclude, *groups = (feature_indices(each, source.features, count) for each in lists)
@@ -149,8 +160,8 @@ def _load_model(paths: Sequence[Path]) -> "Classifier":
         raise ValueError(f"{error}. If it holds data, name the class column with --label") from None
 
 
-def _despite_holes(inputs: "Inputs", source: "Moments", lists: Sequence[Sequence[Any]]) -> tuple["Moments", list[Any]]:
-    """The moments of the rows that lack only excluded or scarce features too, and the lists with those excluded."""
+def _without_scarce(inputs: "Inputs", source: "Moments", lists: Sequence[Sequence[Any]]) -> tuple["Moments", list[Any]]:
+    """Moments and constraints in which excluded or mostly missing features do not cost their rows."""
     import numpy as np
 
     from jbayes.data.summary import Needs
@@ -194,14 +205,14 @@ def _validate(
     scheduler: str | None,
 ) -> "Validation | None":
     from jbayes.data.schema import Schema
-    from jbayes.jobs.collect import collect_rows
+    from jbayes.jobs.collect import usable_rows
     from jbayes.selection.validation import validate_search
 
     validation, why = None, "it was stopped" if folds else f"it would be slow, and --folds {_FOLDS} asks for it"
     try:
         if folds or quick:
             inputs.executor = inputs.on_progress = None
-            rows = collect_rows(inputs, Schema(summary.features, summary.classes, screened=True))
+            rows = usable_rows(inputs, Schema(summary.features, summary.classes, screened=True))
             validation = validate_search(
                 rows, ks, options, folds or _FOLDS, math.inf if folds else _QUICK_SECONDS, scheduler
             )

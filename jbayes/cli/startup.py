@@ -5,8 +5,10 @@ import importlib
 import os
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 _starting = False
@@ -26,28 +28,39 @@ def own_process() -> Iterator[None]:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
-def load_library() -> None:
-    """Import what every command with a model needs, if this is `own_process`."""
+def load_library(data: Sequence[Path]) -> None:
+    """Import what a command with a model and these data needs, if this is `own_process`."""
     if not _starting:
         return
     import pyarrow
+
+    from jbayes.data.raster.formats import is_image
 
     if "jemalloc" in pyarrow.supported_memory_backends() and "ARROW_DEFAULT_MEMORY_POOL" not in os.environ:
         # The default allocator holds twice what is in use, when one thread reads batches and others free them.
         pyarrow.set_memory_pool(pyarrow.jemalloc_memory_pool())
     # Arrow imports pandas for its first array, unless it finds none. No command hands it anything of pandas.
-    sys.meta_path.insert(0, _NoPandas)
-    try:
+    with _hiding("pandas"):
         pyarrow.array([])
-    finally:
-        sys.meta_path.remove(_NoPandas)
     importlib.import_module("jbayes.persistence.saved")
+    if any(isinstance(path, Path) and is_image(path) for path in data):
+        # rasterio imports boto3 in the same way, and images are never read from a store.
+        with _hiding("boto3"):
+            importlib.import_module("jbayes.data.raster.gdal")
     gc.freeze()
     gc.enable()
 
 
-class _NoPandas:
-    @staticmethod
+@contextmanager
+def _hiding(package: str) -> Iterator[None]:
+    """Within the block, the package seems not to be installed."""
+
     def find_spec(name: str, *_: Any) -> None:
-        if name == "pandas":
+        if name == package:
             raise ModuleNotFoundError(name)
+
+    sys.meta_path.insert(0, finder := SimpleNamespace(find_spec=find_spec))
+    try:
+        yield
+    finally:
+        sys.meta_path.remove(finder)

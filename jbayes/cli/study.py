@@ -3,7 +3,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from jbayes.cli.options import AsJson, OutputFile, Scheduler
+from jbayes.cli.options import AsJson, Scheduler
 from jbayes.cli.terminal import note, number, print_json, print_table, row_progress, say
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
@@ -11,24 +11,31 @@ _MOST_PRINTED_ROWS = 200
 
 
 def study(
-    config: Annotated[Path, Argument(metavar="CONFIG", help="A TOML study.")],
-    output: Annotated[Path, Option("--output", "-o", help="A folder, or the name of the table or of the plot.")],
+    config: Annotated[Path, Argument(metavar="CONFIG", help="A study, written in TOML.")],
+    output: Annotated[
+        Path, Option("--output", "-o", metavar="OUT", help="A folder, or the name of the table or of the plot.")
+    ],
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the outputs if they exist.")] = False,
     checkpoint: Annotated[
-        Path | None, Option(metavar="FILE", help="Keep the work in this file. [default: beside the table, until done]")
+        Path | None,
+        Option(metavar="FILE", help="Save the progress in this file. [default: beside the table, until done]"),
     ] = None,
     scheduler: Scheduler = None,
     as_json: AsJson = False,
 ) -> None:
-    """Run a simulation study, and write a table and a plot. After a kill, the same command goes on.
+    """Run a simulation study, and write a table and a plot. If it is stopped, the same command resumes.
 
     Example: jbayes study configs/snr.toml -o results
     """
     from jbayes.data.formats.writers import write_tables
     from jbayes.studies.kinds import run_study
+    from jbayes.support.atomic import refuse_existing, refuse_input
 
-    table_path, plot_path = (OutputFile(path, overwrite).checked([config]) for path in _output_paths(config, output))
-    # A store's objects cannot grow.
+    table_path, plot_path = _output_paths(config, output)
+    for path in table_path, plot_path:
+        refuse_input(path, [config])
+        refuse_existing(path, overwrite)
+    # A checkpoint is appended to, which a store does not allow.
     temporary = checkpoint is None and isinstance(table_path, Path)
     checkpoint = table_path.with_name(f"{table_path.name}.checkpoint") if temporary else checkpoint
     if checkpoint in (table_path, plot_path):
@@ -39,7 +46,6 @@ def study(
         title, table, chart = run_study(
             config, on_progress=lambda share: on_progress(round(100 * share)), executor=scheduler, checkpoint=checkpoint
         )
-    table_path.parent.mkdir(parents=True, exist_ok=True)
     write_tables([table], table_path)
     written = [table_path]
     try:

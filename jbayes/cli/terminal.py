@@ -22,8 +22,8 @@ _LOG_SECONDS = 10.0
 
 _ARGUMENT = re.compile(
     r"`(categorical|decimal|delimiter|density|encoding|header|ignore|keep|label|max_missing|missing|overwrite"
-    r"|false_alarm|features|reject_rate|outlier_rate|repeats|folds|top|reasons|instead_of|keep_partitions|relabel)"
-    r"=([^`]*)`"
+    r"|false_alarm|features|reject_rate|outlier_rate|repeats|folds|top|reasons|instead_of|keep_partitions|relabel"
+    r"|binarize|criterion|ddof)=([^`]*)`"
 )
 
 
@@ -32,7 +32,7 @@ def exit_status(problem: BaseException) -> int:
 
 
 class Commands(TyperGroup):
-    """A usage error quotes the argument, which may be an address with credentials."""
+    """Keeps credentials out of usage errors, which quote the argument."""
 
     def invoke(self, ctx: Any) -> Any:
         try:
@@ -52,7 +52,7 @@ def with_flags(message: str) -> str:
     """The library's messages name Python arguments, as in `header=False`. This names their options: --no-header."""
 
     def flag(match: re.Match[str]) -> str:
-        name, value = match[1].replace("_", "-"), match[2].strip("'")
+        name, value = match[1].replace("_", "-"), match[2].strip("'\"")
         value = re.sub(r"^{(\w+): (?:None|(\w+))}$", r"\1=\2", value)
         return {"True": f"--{name}", "False": f"--no-{name}"}.get(value, f"--{name} {value}".strip())
 

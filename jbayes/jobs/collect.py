@@ -1,33 +1,76 @@
-"""The labelled rows of files, or a random sample of them, in memory."""
+"""The rows of files in memory: all of them, or a random sample."""
 
+import dataclasses
+from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
-from jbayes.data.batch import Batch, Job, concatenate
+from jbayes.data.batch import Batch, Job, concatenate, sorted_labels
+from jbayes.data.columns import UNLABELLED, arrow_column
 from jbayes.data.files.inputs import Inputs
-from jbayes.data.files.scan import run_on_files, scan
+from jbayes.data.files.scan import scan
 from jbayes.data.schema import Schema
+from jbayes.jobs.fit import as_whole_numbers
 
 
 @dataclass(frozen=True)
-class _Collecting(Job[list[Batch]]):
+class _Reading(Job[Batch]):
     schema: Schema
-    labelled: bool
 
-    def run(self, batch: Batch) -> list[Batch]:
-        return [batch.take(np.flatnonzero(batch.usable() if self.labelled else batch.frequencies))]
+    def run(self, batch: Batch) -> Batch:
+        return batch
 
 
-def collect_rows(inputs: Inputs, schema: Schema, most: int | None = None, seed: int = 0) -> Batch:
-    """The rows that have some weight, and a label if one is read; or `most` random ones, in bounded memory."""
-    job, rng, draws = _Collecting(schema, bool(inputs.label)), np.random.default_rng(seed), np.empty(0)
-    if most is None:
-        return concatenate(run_on_files(inputs, job))
-    kept: list[Batch] = []
-    for _, outcome in scan(inputs, job):
-        merged = concatenate(kept + outcome.result)
-        draws = np.append(draws, rng.random(len(merged) - len(draws)))
-        lucky = np.sort(np.argsort(draws)[:most])
-        kept, draws = [merged.take(lucky)], draws[lucky]
-    return kept[0]
+def usable_rows(inputs: Inputs, schema: Schema, most: int | None = None, seed: int = 0) -> Batch:
+    """The rows that have some weight, and a label if one is read; or `most` random ones of them, in bounded memory."""
+    # Each row draws a key, and those with the least keys stay.
+    rng, limit, parts = np.random.default_rng(seed), 1.0, list[tuple[Batch, np.ndarray]]()
+
+    def thin(slack: int) -> None:
+        nonlocal limit, parts
+        if most is not None and sum(len(keys) for _, keys in parts) > slack * most:
+            limit = np.partition(np.concatenate([keys for _, keys in parts]), most)[most]
+            parts = [(batch.take(np.flatnonzero(keys < limit)), keys[keys < limit]) for batch, keys in parts]
+
+    with closing(scan(inputs, _Reading(schema))) as outcomes:
+        for _, (_, batch, _) in outcomes:
+            keys = rng.random(len(batch))
+            rows = np.flatnonzero((batch.usable() if inputs.label else batch.frequencies > 0) & (keys < limit))
+            parts.append((batch.take(rows), keys[rows]))
+            thin(slack=2)
+    thin(slack=1)
+    return concatenate([batch for batch, _ in parts])
+
+
+def all_rows(inputs: Inputs, schema: Schema) -> Batch:
+    """Every row in order, with its kept columns and those of a policy. Labels are typed as for a fit."""
+    with closing(scan(inputs, _Reading(schema))) as outcomes:
+        found = [(inputs.has_text_labels(table), outcome.result) for table, outcome in outcomes]
+    texts = list({label for is_text, batch in found if is_text for label in batch.classes})
+    typed = dict(zip(texts, as_whole_numbers(texts), strict=True))
+    batches = [_relabelled(batch, typed) if is_text else batch for is_text, batch in found]
+    return dataclasses.replace(
+        concatenate(batches),
+        key=None if schema.key is None else _joined([batch.key for batch in batches]),
+        amounts=_joined_by_name([batch.amounts for batch in batches]),
+        kept=_joined_by_name([batch.kept for batch in batches]),
+    )
+
+
+def _relabelled(batch: Batch, names: dict[Any, Any]) -> Batch:
+    classes, places = sorted_labels([names[label] for label in batch.classes])
+    return dataclasses.replace(batch, codes=np.array([*places, UNLABELLED], np.int32)[batch.codes], classes=classes)
+
+
+def _joined(columns: Sequence[Any]) -> pa.ChunkedArray:
+    pieces = [pa.table({"": arrow_column(column, "a column")}) for column in columns]
+    return pa.concat_tables(pieces, promote_options="permissive").column(0)
+
+
+def _joined_by_name(tables: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """Files may spell a name differently, so the first one's is taken."""
+    return dict(zip(tables[0], map(_joined, zip(*map(dict.values, tables), strict=True)), strict=True))

@@ -32,10 +32,44 @@ def evaluate_files(
     missing: Iterable[str] | None = None,
     relabel: Mapping[Any, Any] | None = None,
 ) -> Evaluation:
-    """`evaluate` on files, in bounded memory.
+    """Measure a model on files of labelled rows, as `evaluate` does, in bounded memory.
 
-    `label` and `weights` are columns, or for an image other images. `relabel` gives some labels new names, as
-    `{"Y": "yes"}`. The rest is as for `score_files`.
+    Args:
+        model: the classifier to measure.
+        data: files, as for `score_files`.
+        label: the name or position of the class column. For images, an image of class codes.
+        weights: the name or position of a column of frequencies. For images, an image of them.
+        priors: as for `evaluate`.
+        policy: as for `evaluate`.
+        max_missing: as for `score_files`.
+        probabilities: as for `evaluate`.
+        executor: as for `score_files`.
+        on_progress: as for `score_files`.
+        ignore: as for `score_files`.
+        delimiter: as for `score_files`.
+        header: as for `score_files`.
+        decimal: as for `score_files`.
+        encoding: as for `score_files`.
+        missing: as for `score_files`.
+        relabel: new names for some labels, such as `{"Y": "yes"}`. Several may get one name, and None means no label.
+
+    Returns:
+        An `Evaluation`.
+
+    Raises:
+        ValueError: when a file is damaged or lacks a column, a label is not one of the model's classes, or a feature is
+            missing too often.
+        TemporaryError: when a store or a cluster is out of reach.
+
+    Examples:
+        >>> import tempfile, pathlib, jbayes as jb
+        >>> fish = jb.Classifier(jb.Gaussian([[4.0], [7.0]], [[1.0]]), classes=["salmon", "bass"], features=["light"])
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     data = pathlib.Path(folder, "test.csv")
+        ...     _ = data.write_text("light,species\\n3,salmon\\n5,salmon\\n5,bass\\n8,bass\\n")
+        ...     report = jb.evaluate_files(fish, data, "species")
+        >>> float(report.error.value), report.counts.tolist()
+        (0.25, [[2, 1], [0, 1]])
     """
     inputs, job = open_inputs(locals()), Evaluating(model, policy, priors, max_missing, probabilities)
     return job.report(run_on_files(inputs, job))

@@ -29,6 +29,7 @@ def fit_files(
     weights: str | int | None = None,
     classes: Iterable[Any] | None = None,
     details: bool = False,
+    profile: bool = True,
     priors: Any = None,
     loss: Any = None,
     reject_cost: float | None = None,
@@ -55,10 +56,65 @@ def fit_files(
     missing: Iterable[str] | None = None,
     relabel: Mapping[Any, Any] | None = None,
 ) -> Any:
-    """`fit` on files. Its arguments are those of `fit` and of `summarize_files`, which says what is held in memory."""
+    """Fit a model to files of labelled rows, as `fit` does.
+
+    The files are read once, in batches. `summarize_files` says which densities hold rows in memory.
+
+    Args:
+        data: files, as for `score_files`.
+        label: the name or position of the class column. For images, an image of class codes.
+        density: as for `fit`.
+        features: the columns to use, by name or position. By default all that have no other use.
+        weights: the name or position of a column of frequencies. For images, an image of them.
+        classes: as for `fit`.
+        details: as for `fit`.
+        profile: as for `fit`.
+        priors: as for `Classifier`.
+        loss: as for `Classifier`.
+        reject_cost: as for `Classifier`.
+        actions: as for `Classifier`.
+        ddof: as for `fit`.
+        shrinkage: as for `fit`.
+        pooling: as for `fit`.
+        smoothing: as for `fit`.
+        binarize: as for `fit`.
+        categorical: as for `fit`.
+        components: as for `fit`.
+        starts: as for `fit`.
+        seed: as for `fit`.
+        df: as for `fit`.
+        bandwidth: as for `fit`.
+        transform: as for `fit`.
+        executor: as for `score_files`.
+        on_progress: as for `score_files`.
+        ignore: as for `score_files`.
+        delimiter: as for `score_files`.
+        header: as for `score_files`.
+        decimal: as for `score_files`.
+        encoding: as for `score_files`.
+        missing: as for `score_files`.
+        relabel: new names for some labels, such as `{"Y": "yes"}`. Several may get one name, and None means no label.
+
+    Returns:
+        A `Classifier`; with `details`, that and its `FitDetails`.
+
+    Raises:
+        ValueError: when a file is damaged or lacks a column, an option does not apply to the density, or a class has
+            too few rows.
+        TemporaryError: when a store or a cluster is out of reach.
+
+    Examples:
+        >>> import tempfile, pathlib, jbayes as jb
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     data = pathlib.Path(folder, "train.csv")
+        ...     _ = data.write_text("light,species\\n3,salmon\\n5,salmon\\n6,bass\\n8,bass\\n")
+        ...     model = jb.fit_files(data, "species", "lda")
+        >>> model.classes, model.features, model.density.means.tolist()
+        (('bass', 'salmon'), ('light',), [[7.0], [4.0]])
+    """
     fitter, policy = fit_arguments(given := locals())
     refuse_columns(policy)
-    summary = file_summary(inputs := open_inputs(given), fitter.needs, features, profiles=True)
+    summary = file_summary(inputs := open_inputs(given), fitter.needs, features, profiles=profile)
     found = fit(summary, None, fitter, classes=classes, details=details, **policy)  # type: ignore[call-overload]
     return (with_codes(found[0], inputs), found[1]) if details else with_codes(found, inputs)
 
@@ -92,12 +148,55 @@ def summarize_files(
     missing: Iterable[str] | None = None,
     relabel: Mapping[Any, Any] | None = None,
 ) -> Summary:
-    """`summarize` on files. Columns are given by name or position, and files are read as by `score_files`.
+    """Reduce files of labelled rows to what a fit needs of them, as `summarize` does.
 
-    `fit` takes the result, and `select_features` its `moments`. Mixtures, Student, kernels, Ledoit-Wolf shrinkage
-    and a `transform` hold all rows in memory, LDA and QDA those with a rare pattern of missing features, and "auto" a
-    sample of bounded size. `relabel` gives some labels new names, as `{"Y": "yes"}`. If the data are images, each pixel
-    is a row, and `label` is an image of class codes.
+    For most densities the summary does not grow with the rows. Mixtures, Student, kernels, Ledoit-Wolf shrinkage and a
+    `transform` hold all rows in memory, LDA and QDA those with a rare pattern of missing features, and "auto" a sample
+    of bounded size.
+
+    Args:
+        data: files, as for `score_files`.
+        label: the name or position of the class column. For images, an image of class codes.
+        density: the density that will be fitted, as for `fit`.
+        features: the columns to use, by name or position. By default all that have no other use.
+        weights: the name or position of a column of frequencies. For images, an image of them.
+        ddof: as for `fit`.
+        shrinkage: as for `fit`.
+        pooling: as for `fit`.
+        smoothing: as for `fit`.
+        binarize: as for `fit`.
+        categorical: as for `fit`.
+        components: as for `fit`.
+        starts: as for `fit`.
+        seed: as for `fit`.
+        df: as for `fit`.
+        bandwidth: as for `fit`.
+        transform: as for `fit`.
+        executor: as for `score_files`.
+        on_progress: as for `score_files`.
+        ignore: as for `score_files`.
+        delimiter: as for `score_files`.
+        header: as for `score_files`.
+        decimal: as for `score_files`.
+        encoding: as for `score_files`.
+        missing: as for `score_files`.
+        relabel: new names for some labels, such as `{"Y": "yes"}`. Several may get one name, and None means no label.
+
+    Returns:
+        A `Summary`. `fit` takes it, and `select_features` takes its `moments`. Summaries add.
+
+    Raises:
+        ValueError: when a file is damaged or lacks a column, or an option does not apply to the density.
+        TemporaryError: when a store or a cluster is out of reach.
+
+    Examples:
+        >>> import tempfile, pathlib, jbayes as jb
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     data = pathlib.Path(folder, "train.csv")
+        ...     _ = data.write_text("light,species\\n3,salmon\\n5,salmon\\n6,bass\\n8,bass\\n")
+        ...     summary = jb.summarize_files(data, "species", "lda")
+        >>> jb.fit(summary).density.means.tolist()
+        [[7.0], [4.0]]
     """
     fitter = fit_arguments(given := locals())[0]
     return dataclasses.replace(file_summary(open_inputs(given), fitter.needs, features), fitter=fitter)
@@ -105,6 +204,7 @@ def summarize_files(
 
 def file_summary(inputs: Inputs, needs: Needs, features: Any, profiles: bool = False) -> Summary:
     """What a fit needs of the given features, or of all columns that have no other use."""
+    # Whether labels from text are numbers is known only when all are read, so those files are added up apart.
     totals: dict[bool, Any] = defaultdict(int)
     with closing(scan(inputs, Summarizing(needs, as_list(features) or None, profiles=profiles))) as outcomes:
         for table, outcome in outcomes:
@@ -125,6 +225,6 @@ def as_whole_numbers(labels: Sequence[Label]) -> Sequence[Label]:
 
 
 def _as_levels(levels: Sequence[Label]) -> Sequence[Label]:
-    """Also as booleans, which is what other files hold in that column."""
+    """Categories read as text may be booleans too, as they would be in Parquet."""
     words = [str(level).lower() for level in levels]
     return [word == "true" for word in words] if {*words} <= {"true", "false"} else as_whole_numbers(levels)

@@ -20,7 +20,7 @@ from jbayes.support.transfers import is_remote, map_requests, put_in_place, remo
 
 _PART = re.compile(r"part-\d{6,}-\d{5,}\.\w+")
 # While only some parts are in place this stands among them, so that a reader that ignores `_SUCCESS` fails.
-_STUMBLING_BLOCK = "part-unfinished"
+_UNREADABLE_PART = "part-unfinished"
 _WARNING = 'This output is not whole: run its command again.\n"unfinished,\t,\t\n'
 
 # Writes the parts. It gives each one's name in the folder and where it waits, and the record for `_SUCCESS`.
@@ -30,7 +30,8 @@ Producer = Callable[[Parts, Callable[[], None]], tuple[Mapping[str, Path], dict[
 class OutputFolder:
     """`job` holds a fingerprint of each thing that the rows depend on.
 
-    `resuming` holds those that must be the same too, for parts to be resumed; `ending`, for the job to be finished.
+    An earlier run's parts are resumed if it had the same `job` and `resuming`. Its finished output is taken as this
+    job's if it had the same `job` and `ending`. `metadata` goes into each part.
     """
 
     def __init__(
@@ -43,9 +44,9 @@ class OutputFolder:
         ending: dict[str, str],
     ) -> None:
         self._path, self._suffix, self._started, self._ended = path, suffix, job | resuming, job | ending
-        # Named for its job, so that a straggler of another job cannot write into it.
+        # It is named for its job, so that a late worker of another job cannot write into it.
         self._waiting = path.absolute() / f"{UNFINISHED}{fingerprint(self._started)}"
-        self._parts, self._stumbling_block = Parts(self._waiting, suffix, metadata), path / (_STUMBLING_BLOCK + suffix)
+        self._parts, self._unreadable_part = Parts(self._waiting, suffix, metadata), path / (_UNREADABLE_PART + suffix)
 
     def write(self, produce: Producer, overwrite: bool) -> tuple[dict[str, Any], bool]:
         """The record in `_SUCCESS`, and whether this job had finished before."""
@@ -96,7 +97,7 @@ class OutputFolder:
         return {name: path.stat().st_size for name, path in self._contents() if self._is_part(name)}
 
     def _own_contents(self) -> dict[str, Path]:
-        """A job whose output is one of the partitions takes another lock, so it may start at any time."""
+        """`_contents`, unless a partition is another job's output. With its own lock, that may start at any time."""
         contents = dict(self._contents())
         for name, path in contents.items():
             if "/" in name and (path.name == SUCCESS or path.name.startswith((UNFINISHED, FOLDER_LOCK))):
@@ -104,9 +105,10 @@ class OutputFolder:
         return contents
 
     def _make_room(self, overwrite: bool) -> None:
+        """Refuse a folder that holds what may not be replaced, and remove other jobs' unfinished parts."""
         contents = self._own_contents()
         for name, path in contents.items():
-            is_ours = name.endswith("/") or self._is_part(name) or path.name == self._stumbling_block.name
+            is_ours = name.endswith("/") or self._is_part(name) or path.name == self._unreadable_part.name
             if not (is_ours or path.name.startswith((".", "_"))):
                 raise ValueError(f"{self._path} holds {name!r}, which is no part of an output: choose an empty folder")
         others = [path for name, path in contents.items() if is_unfinished(name) and name != self._waiting.name]
@@ -136,7 +138,7 @@ class OutputFolder:
         try:
             for leftover in self._waiting.glob(".*.part"):
                 leftover.unlink(missing_ok=True)
-            for target in self._path / SUCCESS, self._stumbling_block:
+            for target in self._path / SUCCESS, self._unreadable_part:
                 remove_leftovers(target)
             write_json(self._waiting / JOB, self._started)
             yield
@@ -171,7 +173,7 @@ class OutputFolder:
             put_in_place(parts[name], self._path / name)
 
         remove(self._path / SUCCESS)
-        with replacing(self._stumbling_block) as temporary:
+        with replacing(self._unreadable_part) as temporary:
             temporary.write_text(_WARNING)
         map_requests(remove, [path for name, path in old.items() if self._is_part(name)], remote)
         for name in _emptied([name for name in old if not self._is_part(name)], list(parts)):
@@ -180,13 +182,13 @@ class OutputFolder:
         map_requests(place, parts, remote)
         if wrong := sizes.items() ^ self._sizes().items():
             raise TemporaryError(f"cannot write {self._path}: the store has not kept the change to {min(wrong)[0]!r}")
-        remove(self._stumbling_block)
+        remove(self._unreadable_part)
         write_json(self._path / SUCCESS, record := record | {"job": self._ended, "parts": sizes})
         return record
 
 
 def _emptied(others: list[str], parts: list[str]) -> list[str]:
-    """Of what is no part, the partitions that hold no other file and get no new part."""
+    """The partition folders among `others` that hold none of its files, and get none of the new `parts`."""
     files = [name for name in (*others, *parts) if not name.endswith("/")]
     used = {name[: at + 1] for name in files for at, char in enumerate(name) if char == "/"}
     return [name for name in others if name.endswith("/") and name not in used]

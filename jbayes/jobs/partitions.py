@@ -5,12 +5,12 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from jbayes.data.files.paths import DataFile, is_partition, partition_values
-from jbayes.decision.outputs import OUTPUTS
 from jbayes.decision.scoring import Scorer
+from jbayes.jobs.scoring import column_names
 
 
 def partition_keys(files: Sequence[DataFile], output: Path) -> list[str]:
-    """The inputs' keys whose values the output's folders will hold, its own path among them."""
+    """The inputs' keys whose values will stand in the parts' paths, and so need not be written into the parts."""
     keys = list(dict.fromkeys(key for file in files for key in file.partitions))
     if not keys:
         raise ValueError("no input lies in a folder called key=value: leave out `keep_partitions=True`")
@@ -22,19 +22,15 @@ def partition_keys(files: Sequence[DataFile], output: Path) -> list[str]:
     return [key for key in keys if key not in spelled or spelled[key] in values[key]]
 
 
-def partition_folder(path: Path, output: Path, scorer: Scorer) -> str:
-    """Where this file's rows go, below the output.
+def partition_folders(paths: Sequence[Path], output: Path, scorer: Scorer) -> dict[Path, str]:
+    """For each input, the folder below the output where its rows go.
 
     A folder's name is copied as it is spelled. So whatever its value holds, it is one folder and means the same.
     """
-    names = {unquote(name.partition("=")[0]): name for name in path.parent.parts if is_partition(name)}
-    spelled = partition_values(output)
-    return "".join(f"{'input_' * _is_output(key, scorer)}{name}/" for key, name in names.items() if key not in spelled)
+    spelled, taken = partition_values(output), {own for name in scorer.outputs for own in column_names(scorer, name)}
 
+    def folder(path: Path) -> str:
+        names = {unquote(name.partition("=")[0]): name for name in path.parent.parts if is_partition(name)}
+        return "".join(f"{'input_' * (key in taken)}{name}/" for key, name in names.items() if key not in spelled)
 
-def _is_output(column: str, scorer: Scorer) -> bool:
-    endings = [*scorer.model.classes, *scorer.model.actions, *range(1, scorer.n_top + 1)]
-    return any(
-        column.startswith(name) and column in ([f"{name}_{end}" for end in endings] if OUTPUTS[name].axis else [name])
-        for name in scorer.outputs
-    )
+    return {path: folder(path) for path in paths}

@@ -18,11 +18,11 @@ JOB = "job.json"
 class Scored(NamedTuple):
     """Counts of a batch's rows, and the rows themselves unless they are written."""
 
-    # Of each action.
+    # The rows that took each action.
     counts: Any
     n_invalid: int
     n_incomplete: int
-    # A `Monitor`'s.
+    # What the drift monitor counted.
     tally: Any = 0
     n_resumed: int = 0
     encoded: Any = None
@@ -33,7 +33,7 @@ def part_name(segment: int, batch: int, suffix: str) -> str:
 
 
 class Parts:
-    """It is sent to the workers. `metadata` goes into each part whose format has room for it."""
+    """Writes and recalls parts, on the workers. `metadata` goes into each whose format has room for it."""
 
     def __init__(self, folder: Path, suffix: str, metadata: dict[str, str]) -> None:
         self.folder, self._suffix, self._metadata = folder, suffix, metadata

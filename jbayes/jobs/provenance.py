@@ -10,7 +10,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Literal, jaxprs_in_params
 
 from jbayes.data.files.inputs import Inputs
 from jbayes.decision.classifier import Classifier
@@ -55,14 +54,16 @@ def _brief(value: Any) -> Any:
     return value if size <= _MOST_RECORDED else {"size": size, "hash": fingerprint(value)}
 
 
-def stamps(inputs: Inputs) -> dict[str, Any]:
+def input_versions(inputs: Inputs) -> dict[str, Any]:
     """For each file, what changes when it does."""
     versions = map_requests(version, inputs.paths, inputs.remote)
     return {str(path.resolve()): own for path, own in zip(inputs.paths, versions, strict=True)}
 
 
-def job_fingerprints(scorer: Scorer, inputs: Inputs, record: dict[str, Any], stamped: dict[str, Any]) -> dict[str, str]:
-    """Of each thing that the rows of the output depend on, under the name that a message gives it."""
+def job_fingerprints(
+    scorer: Scorer, inputs: Inputs, record: dict[str, Any], versions: dict[str, Any]
+) -> dict[str, str]:
+    """A hash of each thing that the rows of the output depend on, under the name that a message gives it."""
     options = (
         scorer.outputs,
         scorer.n_top,
@@ -78,7 +79,7 @@ def job_fingerprints(scorer: Scorer, inputs: Inputs, record: dict[str, Any], sta
         "model": record["model_checksum"] or _computation(scorer.model.family),
         "policy": (describe_policy(scorer.model), dataclasses.astuple(scorer.policy)),
         "options": options,
-        "inputs": (files, stamped),
+        "inputs": (files, versions),
     }
     return {name: fingerprint(value) for name, value in job.items()}
 
@@ -96,7 +97,9 @@ def _computation(density: Family) -> Any:
 
 
 def _constants(jaxpr: Any) -> Iterator[np.ndarray]:
-    """Newer versions of JAX leave large ones out of a program's text."""
+    """A program's constants. Newer versions of JAX leave large ones out of its text."""
+    from jax.extend.core import Literal, jaxprs_in_params
+
     literals = (each.val for equation in jaxpr.eqns for each in equation.invars if isinstance(each, Literal))
     for value in (*getattr(jaxpr, "consts", ()), *literals):
         is_key = jax.dtypes.issubdtype(jax.typeof(value).dtype, jax.dtypes.prng_key)

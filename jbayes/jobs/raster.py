@@ -17,6 +17,7 @@ from jbayes.decision.outputs import OUTPUTS
 from jbayes.decision.policy import REJECT
 from jbayes.decision.rule import INVALID
 from jbayes.decision.scoring import Scorer, Scores
+from jbayes.jobs.scoring import column_names
 from jbayes.support.atomic import refuse_existing, refuse_input, remove_leftovers
 
 _COUNTS = ("decision", "n_missing")
@@ -48,12 +49,9 @@ class Painter:
         names = dict.fromkeys("label" if OUTPUTS[name].names else name for name in scorer.outputs)
         self._codes: dict[str, np.ndarray | None] = dict.fromkeys(sorted(names, key=lambda name: name != "label"))
         self.layers: list[Layer] = []
-        numbered = {None: (), "ranks": range(1, scorer.n_top + 1), "reasons": range(1, scorer.n_reasons + 1)}
         for name in self._codes:
-            axis: Any = OUTPUTS[name].axis
-            ends = numbered[axis] if axis in numbered else getattr(scorer.model, axis)
             own = path.with_name(f"{path.stem}_{name}{path.suffix}") if self.layers else path
-            layer = Layer(own, tuple(f"{name.removesuffix('s')}_{end}" for end in ends) or (name,), FLOAT32, np.nan)
+            layer = Layer(own, column_names(scorer, name), FLOAT32, np.nan)
             if coding := _coding(scorer.model, name):
                 legend, codes = coding
                 layer = layer._replace(dtype=legend.dtype, nodata=legend.nodata, legend=legend)
@@ -70,7 +68,7 @@ class Painter:
         )
 
 
-def mapping(
+def prepare_maps(
     inputs: Any, scorer: Scorer, path: Path, keep_partitions: bool, overwrite: bool
 ) -> tuple[Painter, Callable[..., None]]:
     """The encoder and the writer with which `score_files` makes maps of `ImageInputs`."""
@@ -84,7 +82,7 @@ def mapping(
 
 
 def paint(layers: Sequence[Layer], batch: Batch, results: Sequence[np.ndarray]) -> Painted:
-    """From each layer's results for the rows of a window's batch."""
+    """A window of each layer, from that layer's results for the rows of the window's batch."""
     assert batch.placement is not None
     cubes = []
     for layer, rows in zip(layers, results, strict=True):

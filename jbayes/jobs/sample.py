@@ -24,15 +24,15 @@ def sample_file(model: Classifier, n: int, seed: int, output: Path, label: str, 
         raise ValueError(f"a feature is called {label!r}: give the label column another name with `label=`")
     classes, suffix = label_array(model.classes), table_suffix(output)
     step = min(max(_SAMPLE_NUMBERS // model.n_features, 1), max(n, 1))
-    draw = jax.jit(lambda key: model.sample(key, step))
 
     def block(span: slice) -> Any:
-        count = min(span.stop, n) - span.start
-        x, y = (np.asarray(part)[:count] for part in draw(jax.random.fold_in(jax.random.key(seed), span.start // step)))
+        # Blocks have one size, so that the sampler is compiled once.
+        drawn = model.sample(jax.random.fold_in(jax.random.key(seed), span.start // step), step)
+        x, y = (np.asarray(part)[: min(span.stop, n) - span.start] for part in drawn)
         columns = [
             label_array(levels).take(pc.index_in(values, pa.array(level_values(levels))))
             if levels
-            else values.astype(dtype)
+            else values.astype(dtype, copy=False)
             for values, levels in zip(x.T.copy(), model.family.levels, strict=True)
         ]
         return encode(pa.table([*columns, classes.take(y)], names=[*features, label]), suffix)

@@ -3,42 +3,34 @@
 import json
 import os
 import time
-from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from jbayes.data.batch import Batch, Job
 from jbayes.data.files.inputs import Inputs, OnProgress
 from jbayes.data.files.paths import Paths, refuse_inside
-from jbayes.data.files.scan import Keeper, Outcome, scan, units_of
-from jbayes.data.formats.writers import TABLE_SUFFIXES, encode, table_suffix, write_encoded
+from jbayes.data.formats.writers import TABLE_SUFFIXES, table_suffix, write_encoded
 from jbayes.data.raster.opening import holds_images, open_inputs
 from jbayes.decision.classifier import Classifier
 from jbayes.decision.monitor import Drift
-from jbayes.decision.rule import INVALID
-from jbayes.decision.scoring import Scorer, Scores, with_kept
+from jbayes.decision.scoring import Scorer
 from jbayes.engine.cluster import Executor
 from jbayes.jobs.folder import OutputFolder
-from jbayes.jobs.partitions import partition_folder, partition_keys
+from jbayes.jobs.partitions import partition_folders, partition_keys
 from jbayes.jobs.parts import Parts, Scored, part_name
-from jbayes.jobs.provenance import fingerprint, job_fingerprints, provenance, stamps
+from jbayes.jobs.provenance import fingerprint, job_fingerprints, provenance
+from jbayes.jobs.scoring import Encoder, ScoringPass, TableEncoder
 from jbayes.support.atomic import never_replacing, refuse_existing, refuse_input, remove_leftovers
-from jbayes.support.faults import InputChangedError, is_temporary
 from jbayes.support.labels import Label
 from jbayes.support.locks import exclusive
-from jbayes.support.plain import plain
 from jbayes.support.reprs import brief
 from jbayes.support.stores import as_path, ends_in_slash
 
 _METADATA_KEY = "jbayes"
-# Up to so many actions, a pass over bytes for each is quicker than `bincount`.
-_MOST_COUNTED_SINGLY = 24
-# Makes of a batch and its scores what the writer takes.
-Encoder = Callable[[Batch, Scores], Any]
 # Takes what the encoder made of each batch, the output file, and the metadata to put in it.
 Writer = Callable[[Iterable[Any], Path, dict[str, str]], Any]
 
@@ -49,14 +41,29 @@ class ScoreReport:
     """What `score_files` did.
 
     Attributes:
-        n: the rows of the output, of which an earlier run had written `n_resumed`.
-        counts: the rows that took each of `actions`.
-        n_invalid, n_incomplete: the rows with no posterior, and those with a missing or unseen feature.
+        n: the number of rows in the output.
+        seconds: how long the call took.
+        actions: the actions that a row could take.
+        counts: how many rows took each of `actions`.
+        n_invalid: how many rows have no posterior.
+        n_incomplete: how many rows have a missing feature or an unseen category.
         missing: for each feature that some rows lack, how many do.
-        n_blank: the rows of text files that had every cell empty, and were skipped.
+        n_blank: how many empty rows of text files, or pixels with no data, were skipped.
+        n_resumed: how many of the rows an earlier run had written.
         already_finished: whether an earlier run had finished this very job, so that nothing was done.
         provenance: the `version`, `model_checksum` and `policy` that the output records.
         drift: how far a sample of the rows is from the training rows; None if the model has no profile.
+
+    Examples:
+        >>> import tempfile, pathlib, jbayes as jb
+        >>> fish = jb.Classifier(jb.Gaussian([[4.0], [7.0]], [[1.0]]), classes=["salmon", "bass"], features=["light"])
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     _ = pathlib.Path(folder, "new.csv").write_text("id,light\\n1,3.1\\n2,7.4\\n3,4.0\\n")
+        ...     first, again = (jb.score_files(fish, f"{folder}/new.csv", f"{folder}/scores/") for _ in range(2))
+        >>> first.n, first.actions, first.counts.tolist()
+        (3, ('salmon', 'bass'), [2, 1])
+        >>> first.already_finished, again.already_finished
+        (False, True)
     """
 
     n: int
@@ -100,23 +107,54 @@ def score_files(
 ) -> ScoreReport:
     """Write a row of scores for each row of some files, in order and in bounded memory.
 
+    The output appears whole or not at all. Images are scored to maps, a GeoTIFF for each output.
+
     Args:
-        data: files, folders, globs or Hive data sets of Parquet, Arrow IPC, delimited text or .npy. Like
-            `output`, they may be addresses on an object store, such as s3://bucket/events. Local images give maps.
+        model: the classifier. It finds its features among the columns by name.
+        data: one or more files, folders, globs or Hive data sets of Parquet, Arrow IPC, delimited text or another
+            format that jbayes reads; or local images. Each may be an address such as `s3://bucket/events`.
         output: a file, whose suffix names its format; or a folder, which is a folder already, ends in a slash or
             has no suffix. A folder is written in parts, and the same call resumes after a crash, or does nothing
-            if it has finished.
-        outputs, policy, outlier_level, max_missing, top, reasons, instead_of: as for `score`.
-        keep: columns to copy to the output.
-        keep_partitions: whether each part lies in the same folders key=value as its input.
+            if it has finished. It may be on an object store too.
+        outputs: as for `score`. For images the default is `label` alone.
+        keep: columns to copy to the output, by name or position.
+        policy: as for `score`.
+        outlier_level: as for `score`.
+        max_missing: as for `score`. It applies to all rows together; by default each file is also judged alone.
+        top: as for `score`.
+        reasons: as for `score`.
+        instead_of: as for `score`.
+        keep_partitions: whether each part lies in the same folders `key=value` as its input.
         overwrite: whether to replace an earlier output.
-        executor: a Dask client or scheduler address, or a `concurrent.futures.Executor`. It needs a folder.
-        on_progress: called with the rows that are done, and an estimate of all rows.
-        ignore: columns that are not features.
-        delimiter, header, decimal, encoding, missing: how text is read. Those left at None are detected.
+        executor: a Dask client or scheduler address, or a `concurrent.futures.Executor`. For tables the output must
+            then be a folder.
+        on_progress: called after each batch with the number of rows that are done, and an estimate of all rows.
+        ignore: columns that are not features, by name or position.
+        delimiter: the separator in text files: one character, "tab" or "space". By default it is detected.
+        header: whether text files start with column names. By default it is detected.
+        decimal: the decimal mark in text files, "." or ",". By default it is detected.
+        encoding: the encoding of text files.
+        missing: what marks a missing cell, in place of NA, ? and the like. A number matches by value in any format.
+
+    Returns:
+        A `ScoreReport`, with the counts of rows and decisions.
 
     Raises:
-        TemporaryError: for a fault that is worth retrying, as when another job is writing this output.
+        ValueError: when a file is damaged or lacks a feature, a feature is missing too often, or the output is an
+            input or exists already.
+        TemporaryError: when the same call may succeed later, as when another job is writing this output.
+
+    Examples:
+        >>> import tempfile, pathlib, jbayes as jb
+        >>> fish = jb.Classifier(jb.Gaussian([[4.0], [7.0]], [[1.0]]), classes=["salmon", "bass"], features=["light"])
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     data, output = pathlib.Path(folder, "new.csv"), pathlib.Path(folder, "scores.csv")
+        ...     _ = data.write_text("id,light\\n1,3.1\\n2,7.4\\n")
+        ...     report = jb.score_files(fish, data, output, ["label"], keep=["id"])
+        ...     print(output.read_text(), end="")
+        "id","label"
+        "1","salmon"
+        "2","bass"
     """
     start, inputs, path = time.perf_counter(), open_inputs(locals()), as_path(output)
     outputs = ["label"] if outputs is None and holds_images(inputs) else outputs
@@ -124,15 +162,14 @@ def score_files(
     refuse_input(path, inputs.paths)
     record, was_finished = provenance(model, scorer), False
     if holds_images(inputs):
-        from jbayes.jobs.raster import mapping
+        from jbayes.jobs.raster import prepare_maps
 
-        totals = _to_file(
-            inputs, scorer, path, record, overwrite, *mapping(inputs, scorer, path, keep_partitions, overwrite)
-        )
+        painter, write = prepare_maps(inputs, scorer, path, keep_partitions, overwrite)
+        totals = _to_file(inputs, scorer, path, record, overwrite, painter, write)
     elif path.is_dir() or ends_in_slash(output) or not (path.suffix or path.exists()):
         totals, was_finished = _to_folder(inputs, scorer, path, record, overwrite, keep_partitions)
     else:
-        encoder = _TableEncoder(table_suffix(path))
+        encoder = TableEncoder(table_suffix(path))
         if executor is not None or keep_partitions:
             why = "partitions are folders" if keep_partitions else "workers write their own parts"
             raise ValueError(f"{why}, so the output must be a folder, such as {path.stem}/")
@@ -159,8 +196,9 @@ def _to_file(
 ) -> dict[str, Any]:
     refuse_inside(path, inputs.files, None)
     refuse_existing(path, overwrite)
-    scoring = _Pass(inputs, _Scoring(scorer, encoder))
+    scoring = ScoringPass(inputs, scorer, encoder)
     with exclusive(path) as check_lock:
+        # The last holder of the lock may have written it meanwhile.
         refuse_existing(path, overwrite)
         remove_leftovers(path)
         with closing(scoring.outcomes(check_lock)) as outcomes:
@@ -173,11 +211,12 @@ def _to_folder(
 ) -> tuple[dict[str, Any], bool]:
     suffix = table_suffix(path) if path.suffix.lower() in TABLE_SUFFIXES else ".parquet"
     keys = partition_keys(inputs.files, path) if keep_partitions else []
-    folders = {each: partition_folder(each, path, scorer) for each in inputs.paths} if keys else {}
+    folders = partition_folders(inputs.paths, path, scorer) if keys else {}
     refuse_inside(path, inputs.files, folders.get(inputs.paths[0], "") + part_name(0, 0, suffix))
-    scoring = _Pass(inputs, _Scoring(scorer, _TableEncoder(suffix, keys)))
-    job = job_fingerprints(scorer, inputs, record, scoring.stamps) | {"partitioning": fingerprint(keys)}
+    scoring = ScoringPass(inputs, scorer, TableEncoder(suffix, keys))
+    job = job_fingerprints(scorer, inputs, record, scoring.versions) | {"partitioning": fingerprint(keys)}
     division = [(repr(unit.segment), unit.batch_rows) for unit in scoring.units]
+    # A job may resume with another `max_missing`, but is finished only for the one that it ended with.
     resuming = {"version of jbayes": record["version"], "division into parts": fingerprint(division)}
     ending = {"allowed share of missing values": fingerprint(scorer.schema.max_missing)}
 
@@ -194,91 +233,3 @@ def _to_folder(
 
     folder = OutputFolder(path, suffix, {_METADATA_KEY: json.dumps(record)}, job, resuming, ending)
     return folder.write(produce, overwrite)
-
-
-class _Pass:
-    """Scores all rows once, and adds up their counts."""
-
-    def __init__(self, inputs: Inputs, job: Job[Scored]) -> None:
-        self._inputs, self._job, self.stamps = inputs, job, stamps(inputs)
-        with self._blaming_changes():
-            self.units, self._total, self._lacking = units_of(inputs, job), Scored(0, 0, 0), 0
-
-    def outcomes(self, check_lock: Callable[[], None], keeper: Keeper | None = None) -> Generator[Outcome, None, None]:
-        """It ends in an error if the rows must not be published."""
-        with self._blaming_changes(), closing(scan(self._inputs, self._job, self.units, keeper)) as scanned:
-            for _, outcome in scanned:
-                check_lock()
-                self._total = Scored(*map(np.add, self._total[:-1], outcome.result[:-1]))
-                self._lacking = np.add(self._lacking, outcome.missing)
-                yield outcome
-        if change := self._change():
-            raise change
-        check_lock()
-
-    @contextmanager
-    def _blaming_changes(self) -> Iterator[None]:
-        """A file that is rewritten while it is read looks damaged."""
-        try:
-            yield
-        except (ValueError, OSError) as error:
-            change = None
-            with suppress(OSError):
-                change = None if is_temporary(error) else self._change()
-            if change:
-                raise change from None
-            raise
-
-    def _change(self) -> InputChangedError | None:
-        now = stamps(self._inputs)
-        for path in self._inputs.paths:
-            own = now[name := str(path.resolve())]
-            # A file on a store was read at the size that its listing gave.
-            if own != self.stamps[name] or (own and own[0] != path.stat().st_size):
-                return InputChangedError(f"{path} changed while it was read: score it again when it is whole")
-        return None
-
-    def totals(self) -> dict[str, Any]:
-        """As JSON."""
-        names = self._job.schema.feature_names
-        counts = np.broadcast_to(self._lacking, len(names)).tolist()
-        missing = {name: count for name, count in zip(names, counts, strict=True) if count}
-        scored = {name: plain(value) for name, value in self._total._asdict().items() if name != "encoded"}
-        return {"n": self._inputs.n_rows, "n_blank": self._inputs.n_blank, "missing": missing, "scored": scored}
-
-
-@dataclass(frozen=True)
-class _TableEncoder:
-    suffix: str
-    # Kept columns that the folders' names hold already. Readers refuse to find one in both.
-    partitions: Collection[str] = ()
-
-    def __call__(self, batch: Batch, scores: Scores) -> Any:
-        kept = {name: column for name, column in batch.kept.items() if name not in self.partitions}
-        table = with_kept(kept, scores, dictionary=self.suffix == ".parquet")
-        return encode(table, self.suffix, plain=table.column_names[len(kept) :])
-
-
-class _Scoring(Job[Scored]):
-    def __init__(self, scorer: Scorer, encoder: Encoder) -> None:
-        self._scorer, self._encoder, self.schema, self.width = scorer, encoder, scorer.schema, scorer.width
-        self._monitor = scorer.monitor
-
-    def run(self, batch: Batch) -> Scored:
-        scores = self._scorer.run(batch, also=("decision", "n_missing"))
-        n_invalid, *counts = _count_decisions(scores.decision, len(self._scorer.model.actions))
-        encoded = self._encoder(batch, scores)
-        return Scored(
-            counts, n_invalid, int(np.count_nonzero(scores.n_missing)), self._monitor.tally(batch), encoded=encoded
-        )
-
-    def saw_missing(self, result: Scored) -> bool:
-        return result.n_incomplete > 0
-
-
-def _count_decisions(decisions: np.ndarray, n_actions: int) -> list[int]:
-    """Of `INVALID`, and then of each action."""
-    if n_actions > _MOST_COUNTED_SINGLY:
-        return np.bincount(np.subtract(decisions, INVALID, dtype=np.intp), minlength=n_actions + 1).tolist()
-    narrow = decisions.astype(np.int8)
-    return [int(np.count_nonzero(narrow == index)) for index in range(INVALID, n_actions)]

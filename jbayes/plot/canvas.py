@@ -102,7 +102,24 @@ def check_format(path: Path) -> None:
 
 
 def save(drawing: Figure | Axes, path: str | os.PathLike[str]) -> None:
-    """Write a figure, or that of some axes, in the format that the suffix names. It appears whole or not at all."""
+    """Write a figure to a file, which appears whole or not at all. An earlier file is replaced.
+
+    Args:
+        drawing: a figure, or some of its axes.
+        path: a path or an address on an object store, which ends in `.png`, `.svg` or `.pdf`.
+
+    Raises:
+        ValueError: when the path has another suffix.
+
+    Examples:
+        >>> import tempfile, pathlib, jbayes as jb
+        >>> from matplotlib.figure import Figure
+        >>> fish = jb.Classifier(jb.Gaussian([[4.0], [7.0]], [[1.0]]), classes=["salmon", "bass"], features=["light"])
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     jb.plot.save(jb.plot.densities(fish, ax=Figure().subplots()), f"{folder}/fish.pdf")
+        ...     pathlib.Path(folder, "fish.pdf").read_bytes()[:4]
+        b'%PDF'
+    """
     check_format(path := as_path(path))
     figure: Any = drawing.figure.figure
     with replacing(path) as temporary:

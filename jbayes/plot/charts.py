@@ -27,7 +27,29 @@ _MOST_SNR = 37.0
 
 
 def chart(chart: Chart, title: str = "", *, ax: Axes | None = None) -> Axes:
-    """Draw the `chart` of a study's results. Its panels, if it has several, replace `ax`, and the first is returned."""
+    """Draw the chart of a study's results.
+
+    Args:
+        chart: the `chart` of what `jb.run_study` returns.
+        title: the title.
+        ax: the axes to draw on; by default those of a new pyplot figure. A chart with panels replaces them.
+
+    Returns:
+        The axes, or those of the first panel.
+
+    Raises:
+        ValueError: when the chart has panels, and `ax` did not come from `subplots`.
+
+    Examples:
+        >>> import tempfile, pathlib, jbayes as jb
+        >>> from matplotlib.figure import Figure
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     config = pathlib.Path(folder, "study.toml")
+        ...     _ = config.write_text('kind = "snr"\\nn = 1000\\nsnr = {start = 0, stop = 2, points = 3}')
+        ...     results = jb.run_study(config)
+        >>> jb.plot.chart(results.chart, ax=Figure().subplots()).lines[0].get_ydata().round(4).tolist()
+        [0.5, 0.1587, 0.0228]
+    """
     own_figure, ax = ax is None, canvas.axes_or_new(ax)
     if chart.panels:
         return _draw_panels(ax, chart.panels, title, own_figure)
@@ -75,7 +97,24 @@ def _draw_panel(ax: Axes, chart: Chart, title: str, styles: dict[str, int]) -> l
 
 
 def draw(study_chart: Chart, title: str = "") -> Figure:
-    """`chart` on a figure of its own, which needs no display."""
+    """Draw the chart of a study's results on a figure of its own, which needs no display.
+
+    Args:
+        study_chart: the `chart` of what `jb.run_study` returns.
+        title: the title.
+
+    Returns:
+        The figure, which is sized for its panels. pyplot does not keep it.
+
+    Examples:
+        >>> import tempfile, pathlib, jbayes as jb
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     config = pathlib.Path(folder, "study.toml")
+        ...     _ = config.write_text('kind = "snr"\\nn = 1000\\nsnr = {start = 0, stop = 2, points = 3}')
+        ...     results = jb.run_study(config)
+        >>> jb.plot.draw(results.chart, "Two classes").axes[0].get_title()
+        'Two classes'
+    """
     ax = canvas.offscreen_axes()
     panels = study_chart.panels
     figure: Any = (_draw_panels(ax, panels, title, True) if panels else chart(study_chart, title, ax=ax)).figure
@@ -98,9 +137,30 @@ def draw_series(ax: Axes, series: Series, index: int) -> Line2D:
 def error_against_snr(
     model: Classifier | None = None, *, n: float = 1e5, seed: int = 0, method: Any = "auto", ax: Axes | None = None
 ) -> Axes:
-    """p(e) of two normal classes with one covariance, exact and from `n` samples for each point.
+    """Draw p(e) against SNR for two normal classes with one covariance, both exact and simulated.
 
-    A two-class Gaussian `model` gives the priors, and is marked at its own SNR and Bayes error.
+    With equal priors the exact curve is `p(e) = Q(SNR)`, where Q is the upper tail of the standard normal.
+
+    Args:
+        model: a Gaussian model of two classes. It gives the priors, and is marked at its own SNR and Bayes error.
+        n: the number of samples for each point.
+        seed: the seed of the samples.
+        method: as for `jb.simulate`.
+        ax: the axes to draw on; by default those of a new pyplot figure.
+
+    Returns:
+        The axes.
+
+    Raises:
+        ValueError: when the model does not have two Gaussian classes, or `n` is not a count.
+
+    Examples:
+        >>> import jbayes as jb
+        >>> from matplotlib.figure import Figure
+        >>> fish = jb.Classifier(jb.Gaussian([[4.0], [7.0]], [[1.0]]), classes=["salmon", "bass"], features=["light"])
+        >>> ax = jb.plot.error_against_snr(fish, n=1000, ax=Figure().subplots())
+        >>> ax.lines[-1].get_xydata().round(4).tolist()
+        [[1.5, 0.0668]]
     """
     count = check_run(jax.random.key(0), n)
     own = [] if model is None else [Series("this model", [snr(model)], [bayes_error(model)], line=False)]

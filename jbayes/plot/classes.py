@@ -32,10 +32,29 @@ _STRIP_TINT = 0.7
 
 
 def densities(model: Classifier, feature: Any = None, *, limits: Any = None, ax: Axes | None = None) -> Axes:
-    """Draw P(j) p(x|j) along one feature, with the error area shaded and the actions in a strip below.
+    """Draw `P(j) p(x|j)` along one feature, with the error area shaded and the actions in a strip below.
 
-    The other features are integrated out, so the rule is the one for this feature alone. By default it is the best
-    for Gaussian classes, and else the first. `limits` is (low, high).
+    The other features are integrated out, so the rule is the one for this feature alone.
+
+    Args:
+        model: the classifier.
+        feature: its name or index. By default it is the best for Gaussian classes, and else the first.
+        limits: the range to draw, as (low, high). By default it covers the classes.
+        ax: the axes to draw on; by default those of a new pyplot figure.
+
+    Returns:
+        The axes.
+
+    Raises:
+        ValueError: when the model has no such feature or is multinomial, or `limits` is not a range.
+
+    Examples:
+        >>> import jbayes as jb
+        >>> from matplotlib.figure import Figure
+        >>> fish = jb.Classifier(jb.Gaussian([[4.0], [7.0]], [[1.0]]), classes=["salmon", "bass"], features=["light"])
+        >>> ax = jb.plot.densities(fish.replace(reject_cost=0.1), ax=Figure().subplots())
+        >>> [text.get_text() for text in ax.get_legend().get_texts()]
+        ['salmon', 'bass', 'reject', 'error']
     """
     shown, (scale,) = view(model, choose_features(model, None if feature is None else [feature], 1), limits)
     ax = canvas.axes_or_new(ax)
@@ -89,7 +108,7 @@ def _draw_bars(ax: Axes, x: np.ndarray, heights: np.ndarray, errors: np.ndarray)
 
 
 def _mark_peaks(ax: Axes, x: np.ndarray, heights: np.ndarray, marks: list[str]) -> None:
-    """Those that would cover an earlier mark are left to the legend."""
+    """Write each class's mark on its peak, unless it would cover an earlier one."""
     room, taken = np.array([np.ptp(x), heights.max()]) / 22, np.empty((0, 2))
     for mark, own in zip(marks, heights.T, strict=True):
         peak = x[own.argmax()], own.max()
@@ -119,12 +138,33 @@ def regions(
 ) -> Axes:
     """Draw where each action is taken over two features, with the classes' contours or with labelled rows.
 
-    The other features are integrated out, so the rule is the one for these two alone. By default they are the best
-    for Gaussian classes, and else the first. `data` and `y` are as for `jb.evaluate`, and at most 2,000 rows are
-    drawn. `limits` is ((low, high), (low, high)).
+    The other features are integrated out, so the rule is the one for these two alone.
+
+    Args:
+        model: the classifier.
+        features: two names or indices. By default they are the best pair for Gaussian classes, and else the first.
+        data: labelled rows to draw in place of the classes' contours, as for `jb.evaluate`. At most 2,000 are drawn.
+        y: the label of each row, or the name of the label column.
+        limits: the ranges to draw, as ((low, high), (low, high)). By default they cover the classes and the rows.
+        ax: the axes to draw on; by default those of a new pyplot figure.
+
+    Returns:
+        The axes.
+
+    Raises:
+        ValueError: when the model has one feature or is multinomial, or only one of `data` and `y` is given.
+
+    Examples:
+        >>> import jbayes as jb
+        >>> from matplotlib.figure import Figure
+        >>> model = jb.Classifier(jb.Gaussian([[0, 0, 0], [6, 0, 8]], [[1, 0, 0], [0, 1, 0], [0, 0, 1]]))
+        >>> ax = jb.plot.regions(model, ax=Figure().subplots())
+        >>> ax.get_xlabel(), ax.get_ylabel()
+        ('feature 0', 'feature 2')
     """
     indices = choose_features(model, features, 2)
-    rows, codes = _labelled_points(model, indices, data, y)
+    batch = some_labelled_rows(model, data, y)
+    rows = None if batch is None else batch.rows[:][:, indices].astype(float)
     shown, scales = view(model, indices, limits, rows)
     ax = canvas.axes_or_new(ax)
     # The outer half-steps of a whole-numbered axis must not round to a value beyond it.
@@ -135,8 +175,8 @@ def regions(
         words = "" if shown.actions[index] == REJECT else marks[index] or canvas.shortened(shown.actions[index], 14)
         _draw_region(ax, lines, decisions == index, _action_style(shown, index), words)
     patches = [Patch(**_action_style(shown, index)) for index in range(len(shown.actions))]
-    if rows is not None:
-        keys = _draw_points(ax, scales, rows, codes, shown.n_classes)
+    if batch is not None:
+        keys = _draw_points(ax, scales, rows, batch.codes, shown.n_classes)
     else:
         smooth = shown.n_classes <= _MOST_CONTOURED and not any(scale.whole for scale in scales)
         keys = _draw_contours(ax, lines, shown.log_likelihood(grid)) if smooth else []
@@ -156,7 +196,7 @@ def regions(
 
 
 def some_labelled_rows(model: Classifier, data: Any, y: Any) -> Batch | None:
-    """As many random ones as a plot draws."""
+    """A random sample of the rows, as large as a plot draws."""
     if data is None and y is None:
         return None
     if data is None or y is None:
@@ -165,11 +205,6 @@ def some_labelled_rows(model: Classifier, data: Any, y: Any) -> Batch | None:
     if len(kept := np.flatnonzero(batch.usable())) > MOST_POINTS:
         kept = np.sort(np.random.default_rng(0).choice(kept, MOST_POINTS, replace=False))
     return batch.take(kept)
-
-
-def _labelled_points(model: Classifier, indices: list[int], data: Any, y: Any) -> tuple[Any, Any]:
-    batch = some_labelled_rows(model, data, y)
-    return (None, None) if batch is None else (batch.rows[:][:, indices].astype(float), batch.codes)
 
 
 def _draw_region(ax: Axes, lines: list[np.ndarray], inside: np.ndarray, style: dict[str, Any], words: str) -> None:
@@ -185,7 +220,7 @@ def _draw_region(ax: Axes, lines: list[np.ndarray], inside: np.ndarray, style: d
         _put_mark(ax, lines[0][4 * column], lines[1][4 * row], words, "center")
 
 
-def _draw_points(ax: Axes, scales: list[Scale], rows: np.ndarray, codes: np.ndarray, count: int) -> list[Artist]:
+def _draw_points(ax: Axes, scales: list[Scale], rows: Any, codes: np.ndarray, count: int) -> list[Artist]:
     # Rows with the same whole number would hide each other.
     jitter = np.random.default_rng(0).uniform(-0.25, 0.25, rows.shape) * [scale.whole for scale in scales]
     places = np.column_stack([scale.places(cells) for scale, cells in zip(scales, rows.T, strict=True)]) + jitter

@@ -33,7 +33,27 @@ _CURVE = "curve"
 
 
 def roc(curve: Roc, *, label: str | None = None, ax: Axes | None = None) -> Axes:
-    """Draw the result of `jb.roc`, or the point of `jb.neyman_pearson`. A band shows the 95% intervals of counts."""
+    """Draw the detection rate against the false-alarm rate, with a band for any 95% intervals.
+
+    Args:
+        curve: the result of `jb.roc`, or the point of `jb.neyman_pearson`.
+        label: the curve's name in a legend. Curves on the same axes take different colours.
+        ax: the axes to draw on; by default those of a new pyplot figure.
+
+    Returns:
+        The axes.
+
+    Raises:
+        ValueError: when `curve` is not a `Roc`.
+
+    Examples:
+        >>> import jbayes as jb
+        >>> from matplotlib.figure import Figure
+        >>> fish = jb.Classifier(jb.Gaussian([[4.0], [7.0]], [[1.0]]), classes=["salmon", "bass"], features=["light"])
+        >>> ax = jb.plot.roc(jb.neyman_pearson(fish, 0.05), ax=Figure().subplots())
+        >>> ax.lines[0].get_xydata().round(3).tolist()
+        [[0.05, 0.912]]
+    """
     _require(curve, Roc, "jb.roc(model)")
     ax = canvas.axes_or_new(ax)
     _add_curve(ax, curve.false_alarm, curve.detection, label)
@@ -44,7 +64,27 @@ def roc(curve: Roc, *, label: str | None = None, ax: Axes | None = None) -> Axes
 
 
 def error_reject(curve: ErrorReject, *, label: str | None = None, ax: Axes | None = None) -> Axes:
-    """Draw the result of `jb.error_reject`. A band shows a simulation's 95% intervals."""
+    """Draw p(e) against the reject rate, with a band for a simulation's 95% intervals.
+
+    Args:
+        curve: the result of `jb.error_reject`.
+        label: the curve's name in a legend. Curves on the same axes take different colours.
+        ax: the axes to draw on; by default those of a new pyplot figure.
+
+    Returns:
+        The axes.
+
+    Raises:
+        ValueError: when `curve` is not an `ErrorReject`.
+
+    Examples:
+        >>> import jbayes as jb
+        >>> from matplotlib.figure import Figure
+        >>> fish = jb.Classifier(jb.Gaussian([[4.0], [7.0]], [[1.0]]), classes=["salmon", "bass"], features=["light"])
+        >>> ax = jb.plot.error_reject(jb.error_reject(fish), ax=Figure().subplots())
+        >>> print(ax.lines[0].get_xydata()[0].round(4))  # With no rejection, the Bayes error.
+        [0.     0.0668]
+    """
     _require(curve, ErrorReject, "jb.error_reject(model)")
     ax = canvas.axes_or_new(ax)
     # A cost of 0 rejects every row, and a straight line to that far point would overstate the error.
@@ -58,7 +98,27 @@ def error_reject(curve: ErrorReject, *, label: str | None = None, ax: Axes | Non
 
 
 def reliability(report: Evaluation, *, label: str | None = None, ax: Axes | None = None) -> Axes:
-    """Draw how often events of each predicted probability came true in `jb.evaluate`, with 95% intervals."""
+    """Draw how often events of each predicted probability came true, with 95% intervals.
+
+    Args:
+        report: the result of `jb.evaluate` or `jb.cross_validate`.
+        label: the curve's name in a legend. Curves on the same axes take different colours.
+        ax: the axes to draw on; by default those of a new pyplot figure.
+
+    Returns:
+        The axes.
+
+    Raises:
+        ValueError: when the report has no `reliability`, as with `probabilities=False`.
+
+    Examples:
+        >>> import jbayes as jb
+        >>> from matplotlib.figure import Figure
+        >>> fish = jb.Classifier(jb.Gaussian([[4.0], [7.0]], [[1.0]]), classes=["salmon", "bass"], features=["light"])
+        >>> report = jb.evaluate(fish, [[6.0]] * 4, ["bass", "bass", "bass", "salmon"])
+        >>> jb.plot.reliability(report, ax=Figure().subplots()).lines[0].get_xydata().round(2).tolist()
+        [[0.82, 0.75]]
+    """
     _require(getattr(report, "reliability", None), Reliability, "jb.evaluate(model, data, y)")
     ax, table = canvas.axes_or_new(ax), report.reliability
     filled = jax.tree.map(lambda values: values[table.n > 0], table)  # type: ignore[union-attr]
@@ -70,7 +130,27 @@ def reliability(report: Evaluation, *, label: str | None = None, ax: Axes | None
 
 
 def best_against_k(selections: Sequence[Selection], *, label: str | None = None, ax: Axes | None = None) -> Axes:
-    """Draw the best score for each k, from `jb.select_features` with several k. Hollow points are not proven best."""
+    """Draw the best score for each number of features, k. Hollow points are not proven best.
+
+    Args:
+        selections: the results of `jb.select_features` for several k.
+        label: the curve's name in a legend. Curves on the same axes take different colours.
+        ax: the axes to draw on; by default those of a new pyplot figure.
+
+    Returns:
+        The axes.
+
+    Raises:
+        ValueError: when one of them is not a `Selection`.
+
+    Examples:
+        >>> import jbayes as jb
+        >>> from matplotlib.figure import Figure
+        >>> model = jb.Classifier(jb.Gaussian([[0, 0, 0], [6, 0, 8]], [[1, 0, 0], [0, 1, 0], [0, 0, 1]]))
+        >>> ax = jb.plot.best_against_k(jb.select_features(model, [1, 2, 3]), ax=Figure().subplots())
+        >>> ax.lines[0].get_ydata().round(3).tolist()
+        [4.0, 5.0, 5.0]
+    """
     selections = selections if isinstance(selections, list | tuple) and selections else [selections]  # type: ignore[list-item]
     for selection in selections:
         _require(selection, Selection, "jb.select_features(source, range(1, 6))")
@@ -87,7 +167,26 @@ def best_against_k(selections: Sequence[Selection], *, label: str | None = None,
 
 
 def confusion(model: Classifier, report: Report[Any], *, ax: Axes | None = None) -> Axes:
-    """Draw P(action | class) from a model's `analyze`, `simulate` or `evaluate`. The last shows counts in the cells."""
+    """Draw `P(action | class)` as a matrix, with a row for each action.
+
+    Args:
+        model: the classifier, which gives the names.
+        report: the result of its `jb.analyze`, `jb.simulate` or `jb.evaluate`. The last shows counts in the cells.
+        ax: the axes to draw on; by default those of a new pyplot figure.
+
+    Returns:
+        The axes.
+
+    Raises:
+        ValueError: when the report is of a model with other numbers of classes or actions.
+
+    Examples:
+        >>> import jbayes as jb
+        >>> from matplotlib.figure import Figure
+        >>> fish = jb.Classifier(jb.Gaussian([[4.0], [7.0]], [[1.0]]), classes=["salmon", "bass"], features=["light"])
+        >>> jb.plot.confusion(fish, jb.analyze(fish), ax=Figure().subplots()).get_title()
+        'p(e) = 0.0668'
+    """
     _require(model, Classifier, "jb.fit or jb.load")
     _require(report, Report, "jb.analyze, jb.simulate or jb.evaluate")
     shares: Any = _value(report.confusion)

@@ -50,7 +50,7 @@ class Scale(NamedTuple):
 
 
 def choose_features(model: Classifier, features: Sequence[Any] | None, count: int) -> list[int]:
-    """Those given; by default the best for Gaussian classes, and else the first."""
+    """Those given; by default the best for Gaussian classes, and else the first that the model uses."""
     check_models(model)
     if model.n_features < count:
         raise ValueError("regions need two features, and this model has one: plot its densities")
@@ -61,7 +61,7 @@ def choose_features(model: Classifier, features: Sequence[Any] | None, count: in
         return indices
     normal = model.family.as_low_rank() or are_gaussian(model)
     if model.n_features == count or not (normal and 2 <= np.count_nonzero(model.priors) <= _MOST_SEARCHED):
-        return list(range(count))
+        return sorted([*map(int, model.used), *model.ignored][:count])
     return select_features(model, count, criterion="pairwise_error", time_limit=_SEARCH_SECONDS).subsets[0].tolist()
 
 
@@ -104,7 +104,7 @@ def _checked_limits(limits: Any, count: int) -> np.ndarray:
 
 
 def _class_ranges(model: Classifier) -> np.ndarray:
-    """(d, C, 2), from samples, since any density may be drawn."""
+    """For each feature and class, a low and a high end. They come from samples, which any density can give."""
     if not model.family.offers("sample"):
         raise ValueError(f"{type(model.density).__name__} has no sample() to find its range with: pass limits=")
     draw = jax.jit(lambda: model.sample(jax.random.key(0), [_SAMPLES_PER_CLASS] * model.n_classes)[0])

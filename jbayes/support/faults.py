@@ -8,13 +8,25 @@ _PASSING = {errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ESTALE, errno.ETIMEDOUT
 class TemporaryError(OSError):
     """A fault that is not in the job itself, so that the same call may succeed later.
 
-    Another job holds the output, a store or a cluster did not answer, a disk is full, or an input is being written.
-    The command line exits with status 75.
+    It is an `OSError`, raised when another job holds the output, a store or a cluster does not answer, a disk is full,
+    or an input changes while it is scored. The command line then exits with status 75.
+
+    Examples:
+        >>> import tempfile, pathlib, jbayes as jb
+        >>> fish = jb.Classifier(jb.Gaussian([[4.0], [7.0]], [[1.0]]), features=["light"])
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     data = pathlib.Path(folder, "new.csv")
+        ...     _ = data.write_text("light\\n3.1\\n")
+        ...     try:
+        ...         jb.score_files(fish, data, f"{folder}/out.csv", on_progress=lambda *_: data.write_text("light"))
+        ...     except jb.TemporaryError as error:
+        ...         print(str(error).removeprefix(f"{folder}/"))
+        new.csv changed while it was read: score it again when it is whole
     """
 
 
 class InputChangedError(TemporaryError):
-    """What was made of the input is of no use to the next try."""
+    """An input changed while it was read, so the next try cannot use the parts that were made of it."""
 
 
 def is_temporary(error: BaseException) -> bool:

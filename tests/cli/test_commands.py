@@ -82,6 +82,29 @@ def test_outputs_never_destroy_a_file(cli):
     assert (Path("old.csv").read_text(), Path("a.csv").read_text()) == ("precious", "lightness\n3\n")
 
 
+@pytest.mark.parametrize("data", ["in", "in/*.csv"])
+@pytest.mark.parametrize(
+    "command",
+    [
+        "fit {} --label y",
+        "cross-validate {} --label y",
+        "calibrate FISH {} --label y",
+        "operating-point FISH {} --reject-rate 0.1",
+        "adapt-priors FISH {}",
+        "adapt-priors FISH other.csv --reference {} --label y",
+        "add-profile FISH {}",
+        "transform FISH {}",
+    ],
+)
+def test_no_output_replaces_a_file_that_a_folder_or_a_glob_leads_to(cli, command, data):
+    Path("in").mkdir()
+    for name in "in/a.csv", "other.csv":
+        Path(name).write_text(content := "lightness,y\n3,salmon\n8,sea bass\n")
+    arguments = [FISH if word == "FISH" else word for word in command.format(data).split()]
+    assert "in/a.csv is an input" in cli(*arguments, "-o", "in/a.csv", "--overwrite", status=2).err
+    assert Path("in/a.csv").read_text() == content
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [("a.csv", "width\n3\n", "missing column 'lightness'"), ("a.parquet", "PAR1 cut short", "Parquet")],

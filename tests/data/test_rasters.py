@@ -233,8 +233,7 @@ def test_what_label_zero_means():
 
     from_zero, binary = np.where(LABELS, LABELS - 2, 255).astype(np.uint8), (LABELS == 5).astype(np.uint8)
     assert classes(LABELS.astype(np.float32)) == classes(LABELS, nodata=0) == (2, 5, 9)
-    with pytest.warns(jb.FitWarning, match="label 0 is a class"):
-        model = jb.fit_files("scene.tif", write("z.tif", from_zero, nodata=255), "qda")
+    model = jb.fit_files("scene.tif", write("z.tif", from_zero, nodata=255), "qda", relabel={0: 0})
     assert model.classes == (0, 3, 7)
     assert_array_equal(jb.evaluate_files(model, "scene.tif", "z.tif").counts, jb.evaluate(MODEL, X, Y).counts)
     assert classes(from_zero, {0: None}, nodata=255) == (3, 7)
@@ -243,8 +242,10 @@ def test_what_label_zero_means():
     assert classes(LABELS, {2: "corn", 5: "soy", 9: "corn"}) == ("corn", "soy")
     with pytest.raises(ValueError, match="only 0 and one other code"):
         classes(binary)
-    with pytest.raises(ValueError, match="never its no-data value 255"):
-        classes(LABELS, nodata=255)
+    # Clipping an image whose unlabelled pixels are 0 gives it a second mark.
+    for labels, nodata in (LABELS, 255), (from_zero, 255), (np.where(CLOUD, np.nan, LABELS), None):
+        with pytest.raises(ValueError, match="holds 0, and has another mark for no data"):
+            classes(labels, nodata=nodata)
     with pytest.raises(ValueError, match="the model has the class 0"):
         jb.evaluate_files(model, "scene.tif", "labels.tif")
 

@@ -64,6 +64,8 @@ def test_regions_lie_where_the_rule_has_them(ax):
 def test_the_best_feature_is_the_default(ax):
     model = jb.Classifier(jb.Gaussian([[0, 0, 0], [1, 3, 0]], np.eye(3)))
     assert plot.densities(model, ax=ax).get_xlabel() == "feature 1"
+    counts = jb.Classifier(jb.Poisson([[1, 2], [1, 5]]), ignored=[0])
+    assert plot.densities(counts, limits=(0, 9), ax=ax).get_xlabel() == "feature 1"
 
 
 def test_curves_share_axes(fish, ax):

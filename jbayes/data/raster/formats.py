@@ -36,11 +36,6 @@ def is_image(path: Path) -> bool:
     return path.suffix.lower() == ".hdr" or bool(drivers_of(path))
 
 
-def images_among(*columns: str | None) -> list[Path]:
-    """The options for columns, such as the label, that name an image. No output may replace one."""
-    return [data_file(Path(text)) for text in columns if text and is_image(Path(text))]
-
-
 def is_sidecar(path: Path) -> bool:
     return bool(_SIDECAR.fullmatch(path.name))
 

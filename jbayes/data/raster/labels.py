@@ -1,6 +1,5 @@
 """A band of class codes, in which 0 usually means that a pixel has no label."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from typing import Any, NamedTuple
@@ -12,11 +11,9 @@ from jbayes.data.columns import relabelled
 from jbayes.data.raster.grid import Tiling
 from jbayes.data.raster.image import Band, Reader
 from jbayes.data.raster.legend import Legend
-from jbayes.data.screening import FitWarning
 from jbayes.support.labels import Label, find_labels, spelled_value
 
 _SURVEYED_PIXELS = 1 << 20
-_SAY_WHICH = "pass `relabel={0: 0}` if 0 is a class, or `relabel={0: None}` if it means no label"
 
 
 class Labels(NamedTuple):
@@ -57,27 +54,21 @@ class Labels(NamedTuple):
 
 
 def _zero_is_class(band: Band, classes: Sequence[Label] | None) -> bool:
-    """It is if the image marks its unlabelled pixels in another way. Where the signs conflict, this raises."""
+    """Only for a model with that class, in an image with another mark for no label. If in doubt, this raises."""
     if classes is not None and find_labels([0], classes) == [None]:
         return False
     path, (has_zero, has_holes, n_others) = band.image.path, _survey(band)
-    if has_zero and has_holes and classes is None:
-        warnings.warn(
-            f"label 0 is a class, since {path} marks other pixels as unlabelled: `relabel={{0: None}}` leaves it out",
-            FitWarning,
-            stacklevel=2,
-        )
-    if has_holes or not has_zero:
-        return has_holes
+    if not has_zero or (has_holes and classes is not None):
+        return has_zero
     if classes is not None:
-        raise ValueError(
-            f"the model has the class 0, and in {path} nothing else marks a pixel as unlabelled: {_SAY_WHICH}"
-        )
-    if band.nodata is not None:
-        raise ValueError(f"{path} holds 0, and never its no-data value {band.nodata:g}: {_SAY_WHICH}")
-    if n_others == 1:
-        raise ValueError(f"{path} holds only 0 and one other code: {_SAY_WHICH}")
-    return False
+        doubt = f"the model has the class 0, and in {path} nothing else marks a pixel as unlabelled"
+    elif has_holes or band.nodata is not None:
+        doubt = f"{path} holds 0, and has another mark for no data"
+    elif n_others == 1:
+        doubt = f"{path} holds only 0 and one other code"
+    else:
+        return False
+    raise ValueError(f"{doubt}: pass `relabel={{0: 0}}` if 0 is a class, or `relabel={{0: None}}` if it means no label")
 
 
 def _survey(band: Band) -> tuple[bool, bool, int]:
