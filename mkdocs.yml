@@ -1,7 +1,7 @@
 site_name: jbayes
 site_description: Bayes decisions at scale, in Python and JAX
 site_dir: build/site
-# Plain .html files also open from a folder, with no server.
+# Plain .html files also open from a folder. Only the search needs a server.
 use_directory_urls: false
 hooks: [docs/site/hooks.py]
 exclude_docs: |
@@ -30,13 +30,13 @@ theme:
       scheme: slate
       primary: indigo
       toggle: {icon: material/weather-sunny, name: Light}
-  features: [content.code.copy, navigation.footer, navigation.sections, navigation.tabs, search.highlight]
+  features: [content.code.copy, navigation.footer, navigation.sections, navigation.tabs, search.highlight, toc.integrate]
 extra_css: [site/style.css]
 
 markdown_extensions:
-  - admonition
   - tables
-  - pymdownx.highlight
+  - pymdownx.highlight:
+      pygments_lang_class: true
   - pymdownx.superfences
   - toc:
       permalink: true
@@ -53,11 +53,14 @@ plugins:
             docstring_style: google
             docstring_section_style: list
             docstring_options: {warn_missing_types: false, returns_multiple_items: false, returns_named_value: false}
-            filters: ["!^_"]
+            extensions: [docs/site/signatures.py]
+            group_by_category: false
             heading_level: 2
-            inherited_members: false
-            line_length: 90
-            members_order: source
+            inherited_members: true
+            # The style sheet wraps a long signature.
+            line_length: 10000
+            # A page lists the methods that users call.
+            members: false
             merge_init_into_class: true
             separate_signature: true
             show_bases: false
