@@ -16,6 +16,7 @@ from jbayes.engine.rows import take_rows
 _ORIGIN_ROWS = 64
 # Small classes share one product until they have this many rows.
 _PRODUCT_ROWS = 4096
+_MOST_NARROW_COLUMNS = 8
 
 
 class ClassSums(NamedTuple):
@@ -101,6 +102,12 @@ def class_members(codes: np.ndarray, wanted: np.ndarray | bool, n_classes: int) 
     return ((j, order[start:end]) for j, (start, end) in enumerate(pairwise([0, *ends[:-1]])) if start < end)
 
 
+def _picked(x: np.ndarray, rows: np.ndarray, dtype: Any) -> np.ndarray:
+    """A copy of some rows. Columns stay columns, and narrow rows become them, since NumPy's inner loop must be long."""
+    picked = x.T.take(rows, 1).T if x.flags.f_contiguous else take_rows(x, rows)
+    return picked.astype(dtype, "F" if x.shape[1] <= _MOST_NARROW_COLUMNS else "K", copy=False)
+
+
 def numpy_sums(
     x: np.ndarray,
     codes: np.ndarray,
@@ -120,7 +127,7 @@ def numpy_sums(
     scatter = np.zeros((n_classes, d) if diagonal or pooled else (n_classes, d, d))
     pool = _Pool(d if pooled else 0)
     for index, own in class_members(codes, wanted, n_classes):
-        picked = take_rows(x, own) if pooled else take_rows(x, own).astype(np.float64, copy=False)
+        picked = _picked(x, own, x.dtype if pooled else np.float64)
         shares = None if weights is None else weights[own, None]
         counts[index], squared[index] = [len(own)] * 2 if shares is None else (shares.sum(), (shares**2).sum())
         if holes and diagonal:
