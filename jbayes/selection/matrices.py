@@ -8,36 +8,7 @@ from typing import Any
 import numpy as np
 
 from jbayes.arrays import AnyArray, matmul, namespace
-from jbayes.pytree import Pytree
-
-
-class Factored(Pytree):
-    """The M matrices roots diag(signs) roots' + diag(added).
-
-    Attributes:
-        roots, signs, added: (M, N, r), (r,) and (M, N).
-    """
-
-    roots: AnyArray
-    signs: AnyArray
-    added: AnyArray
-
-    @staticmethod
-    def of(roots: np.ndarray, added: Any = 0.0) -> "Factored":
-        return Factored(roots, np.ones(roots.shape[2]), np.zeros(roots.shape[:2]) + added)
-
-    def __len__(self) -> int:
-        return len(self.roots)
-
-    def __getitem__(self, index: Any) -> "Factored":
-        return Factored(self.roots[index], self.signs, self.added[index])
-
-    def mixed(self, members: np.ndarray, shares: np.ndarray) -> "Factored":
-        """For each row of `members`, those matrices added up in these `shares`."""
-        roots = self.roots[members] * np.sqrt(shares)[..., None, None]
-        roots = roots.transpose(0, 2, 1, 3).reshape(len(members), roots.shape[2], -1)
-        return Factored.of(roots, (self.added[members] * shares[..., None]).sum(1))
-
+from jbayes.densities.normal.factored import Factored as Factored
 
 Matrices = Any
 
