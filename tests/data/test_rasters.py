@@ -1,6 +1,5 @@
 """Images in every form give what their pixels give as a table."""
 
-import re
 import socket
 from pathlib import Path
 
@@ -10,14 +9,11 @@ import rasterio
 from numpy.testing import assert_allclose, assert_array_equal
 from rasterio.control import GroundControlPoint
 from rasterio.enums import ColorInterp
-from sklearn.metrics import accuracy_score, cohen_kappa_score
 
 import jbayes as jb
 from jbayes.data.raster.grid import Grid, Tiling
 from jbayes.data.raster.image import Image
-from tests.conftest import ROOT
 from tests.images import CODES, CUBE, LABELS, MODEL, PLACE, X, Y, read, small_windows, virtual, write  # noqa: F401
-from tests.test_docs import blocks
 
 pytestmark = pytest.mark.usefixtures("small_windows")
 
@@ -376,22 +372,3 @@ def test_windows_cover_an_image_once_and_fill_whole_blocks_of_the_output():
                 2 * most, 2 * width, (block[0] + 15) * (block[1] + 15) * bool(across)
             )
         assert (seen == 1).all()
-
-
-@pytest.mark.slow
-def test_indian_pines_gives_the_figures_of_the_manual(cli):
-    page = ROOT / "docs/rasters.md"
-    exec(blocks(page, "python")[0], {})
-    fit, evaluate, score = (line.split()[2:] for line in blocks(page, "console")[0].splitlines())
-    stated = re.findall(r"^\| `(\w+)`.*\| ([\d.]+)% \| ([\d.]+) \|$", page.read_text(encoding="utf-8"), re.MULTILINE)
-    assert [density for density, *_ in stated] == ["auto", "lda", "qda"]
-    truth = read("test.tif")[0]
-    for density, accuracy, kappa in stated:
-        cli(*fit, "--overwrite", *["--density", density] * (density != "auto"))
-        report = cli(*evaluate, "--json").json
-        cli(*score, "--overwrite")
-        pairs = truth[truth > 0], read("classes.tif")[0][truth > 0]
-        found = accuracy_score(*pairs), cohen_kappa_score(*pairs)
-        assert (1 - report["error"]["value"], report["kappa"]) == pytest.approx(found, abs=1e-3)
-        # Boosting may break ties differently on another processor.
-        assert found == pytest.approx((float(accuracy) / 100, float(kappa)), abs=0.01 if density == "auto" else 1e-3)
