@@ -1,6 +1,7 @@
 """What fits of counts need of sparse rows: each class's column sums, which are kept sparse too."""
 
 import dataclasses
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,14 +14,14 @@ from jbayes.data.columns import CellError
 from jbayes.data.moments import batch_moments
 from jbayes.data.sample import Renaming, RowSample, smallest_keys
 from jbayes.data.summary import Needs, Summary
-from jbayes.engine.cells import HostCells, column_sums, each_cell
+from jbayes.engine.cells import CellFunction, HostCells, column_sums, each_cell
 from jbayes.engine.rows import take_rows
 from jbayes.engine.sparse import WIDE, SparseRows, csr_view, spans_by_size
-from jbayes.engine.workers import map_units
+from jbayes.engine.workers import map_units, spans
 from jbayes.support import limits
 from jbayes.support.labels import Label
 
-_PIECE_CELLS = 1 << 18
+_PIECE_CELLS, _GROUPED_CELLS = 1 << 18, 1 << 17
 _MOST_SAMPLED_ROWS, _MOST_SAMPLED_CELLS, _LEAST_SAMPLED_ROWS = 20_000, 1 << 24, 1000
 # What is summed, besides the cells above a threshold, whose key is that number.
 VALUES, MISSING = "values", "missing"
@@ -127,31 +128,40 @@ class Counting:
     sampled: bool = False
 
     def __call__(self, batch: Batch) -> CountSummary | None:
-        rows, (count, d) = batch.numbers, batch.numbers.shape
+        rows: Any = batch.numbers
+        count, d = rows.shape
         if VALUES in self.keys and not isinstance(rows, SparseRows):
             return None
         _check_size(n_classes := len(batch.classes), d)
         batch = dataclasses.replace(batch, codes=np.asarray(batch.codes))
-        groups = np.where(batch.usable(), batch.codes, n_classes).astype(np.min_scalar_type(n_classes))
-        members = np.split(np.argsort(groups, kind="stable"), np.bincount(groups, minlength=n_classes + 1).cumsum())
-        sizes = np.diff(rows.matrix.indptr) + 1 if isinstance(rows, SparseRows) else np.broadcast_to(d, count)
-        weights = batch.frequencies
+        # The rows that are not used go last.
+        codes = np.where(batch.usable(), batch.codes, n_classes).astype(np.min_scalar_type(n_classes))
+        order, starts = np.argsort(codes, kind="stable"), np.append(0, np.bincount(codes, minlength=n_classes).cumsum())
+        weights, sparse = batch.frequencies, isinstance(rows, SparseRows)
+        sizes = np.diff(rows.matrix.indptr) + 1 if sparse else np.broadcast_to(d, count)
 
-        def of_class(own: np.ndarray) -> tuple[dict[Any, Any], Any]:
-            totals, flags = {key: np.zeros(d) for key in self.keys}, np.zeros(2, bool)
-            for span in spans_by_size(sizes[own], max(_PIECE_CELLS, d)):
-                x, holes = self._cells(batch, own[span])
-                for key in self.keys:
-                    summed = x if key == VALUES else each_cell(x, lambda cells, at=key: 1.0 * (cells > at))  # type: ignore[misc]
-                    totals[key] += column_sums(summed, weights[own[span]])
-                if holes is not None:
-                    totals[MISSING] = totals.get(MISSING, 0) + column_sums(holes, weights[own[span]])
+        def of_classes(classes: slice) -> tuple[dict[Any, Any], Any]:
+            """Their rows of each table, laid end to end."""
+            own, width = order[starts[classes.start] : starts[classes.stop]], (classes.stop - classes.start) * d
+            totals, flags = defaultdict[Any, Any](float), np.zeros(2, bool)
+            for piece in (own[span] for span in spans_by_size(sizes[own], max(_PIECE_CELLS, d))):
+                x, holes = self._cells(batch, piece)
+                summed = {key: x if key == VALUES else each_cell(x, _above(key)) for key in self.keys}
+                for key, cells in (summed if holes is None else summed | {MISSING: holes}).items():
+                    if width > d:
+                        shifts = np.repeat((batch.codes[piece] - classes.start) * d, np.diff(cells.starts))
+                        cells = cells._replace(columns=cells.columns + shifts, n_columns=width)
+                    totals[key] += column_sums(cells, weights[piece])
                 if self.sampled:
                     flags |= x.values.min(initial=0) < 0, (x.values != np.floor(x.values)).any()
-            return {key: _nonzero(total) for key, total in totals.items()}, flags
+            return {key: _nonzero(total, classes.start * d) for key, total in totals.items()}, flags
 
-        found = list(map_units(of_class, members[:n_classes]))
-        tables = {key: _stacked([own.get(key) for own, _ in found], d) for key in (*self.keys, MISSING)}
+        # Small classes of sparse rows are summed together, since each call has a fixed cost.
+        work = np.bincount(codes, sizes, n_classes)[:n_classes] + d
+        groups = spans_by_size(work, _GROUPED_CELLS) if sparse else spans(n_classes, 1)
+        found = list(map_units(of_classes, groups))
+        keys = *self.keys, MISSING
+        tables = {key: _as_csr([own[key] for own, _ in found if key in own], n_classes, d) for key in keys}
         sums = Sums(batch.classes, tables, *(any(flags[at] for _, flags in found) for at in (0, 1)))
         moments = batch_moments(Batch(np.empty((count, 0)), batch.codes, batch.classes, batch.weights), diagonal=True)
         holds, sample = ("sample", _sample(batch)) if self.sampled else ("none", None)
@@ -186,18 +196,22 @@ def _all_sound(values: np.ndarray, allowed: Callable[[np.ndarray], np.ndarray]) 
     return bool(np.isfinite(values).all() and allowed(values).all())
 
 
-def _nonzero(row: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    columns = np.flatnonzero(row != 0)
-    return row[columns], columns.astype(np.int32)
+def _above(threshold: Any) -> CellFunction:
+    return lambda cells: 1.0 * (cells > threshold)
 
 
-def _stacked(rows: list[Any], n_columns: int) -> Any:
-    """A CSR array from each row's values and columns, or None for an empty row."""
-    nothing = np.zeros(0), np.zeros(0, np.int32)
-    values, columns = zip(nothing, *(row or nothing for row in rows), strict=True)
-    # The limit on a model's size keeps the count within int32.
-    starts = np.cumsum(list(map(len, values)), dtype=np.int32)
-    return csr_view(np.concatenate(values), np.concatenate(columns), starts, n_columns)
+def _nonzero(cells: np.ndarray, first: int) -> tuple[np.ndarray, np.ndarray]:
+    places = np.flatnonzero(cells != 0)
+    # The limit on a model's size keeps a place within int32.
+    return cells[places], places.astype(np.int32) + first
+
+
+def _as_csr(runs: list[tuple[np.ndarray, np.ndarray]], n_rows: int, n_columns: int) -> Any:
+    """A table from runs of values, with their ascending places in the flattened table."""
+    values, places = map(np.concatenate, zip((np.zeros(0), np.zeros(0, np.int32)), *runs, strict=True))
+    firsts = np.arange(n_rows + 1, dtype=np.int32) * n_columns
+    starts = places.searchsorted(firsts).astype(np.int32)
+    return csr_view(values, places - np.repeat(firsts[:-1], np.diff(starts)), starts, n_columns)
 
 
 def row_keys(matrix: Any) -> np.ndarray:

@@ -15,6 +15,8 @@ Label = str | int | float | bool
 Levels = tuple[tuple[Label, ...] | None, ...]
 # The name of an element of a column of lists: the column, the index and the length.
 ELEMENT = re.compile(r"(.*)_(\d+)_of_(\d+)", re.DOTALL)
+# The quotes and dashes that a word processor puts in, and what was typed.
+_TYPED = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014", "''\"\"--")
 
 
 def as_labels(values: Iterable[Any], name: str, count: int | None = None) -> tuple[Label, ...]:
@@ -83,8 +85,9 @@ def without_zero_fraction(text: str) -> str:
 
 
 def loosely(label: Any) -> str:
-    """What is left of a name without its case, outer spaces, last full stop and Unicode form."""
-    return unicodedata.normalize("NFKC", str(label)).rstrip("\0").strip().removesuffix(".").casefold()
+    """What is left of a name without its case, outer spaces, last full stop, Unicode form and curly quotes."""
+    text = unicodedata.normalize("NFKC", str(label)).translate(_TYPED)
+    return text.rstrip("\0").strip().removesuffix(".").casefold()
 
 
 def spelled_value(text: str) -> Any:

@@ -52,6 +52,15 @@ def test_a_libsvm_file_need_not_mention_every_feature():
     assert jb.evaluate_files(jb.fit_files("a.svm", "label", "lda"), "b.svm", "label").n_errors == 0
 
 
+def test_a_sheet_of_notes_is_no_table():
+    with pd.ExcelWriter("a.xlsx") as book:
+        pd.Series(["Caught in spring.", "", "Lengths in cm."]).to_excel(
+            book, sheet_name="Read me", index=False, header=False
+        )
+        ROWS.to_excel(book, sheet_name="fish", index=False)
+    assert_allclose(jb.fit_files("a.xlsx", "y", "lda").density.means, MEANS)
+
+
 def test_what_is_ambiguous_or_not_read_is_named():
     with pd.ExcelWriter("two.xlsx") as book:
         for sheet in "train", "test":

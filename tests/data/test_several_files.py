@@ -51,6 +51,8 @@ def test_words_match_across_writers_where_that_is_unambiguous():
     tables = [[[0.7, 0.1, 0.1, 0.1], [0.1, 0.3, 0.3, 0.3]]]
     model = jb.Classifier(jb.Categorical(tables, [["New York", "us", "US", "a"]]), classes=["True", "False"])
     assert jb.score(model, [["new\u00a0york"], ["Us"], ["A"]], "n_missing").n_missing.tolist() == [0, 1, 1]
+    curly = jb.Classifier(jb.Categorical(tables, [["St. John's", "a-b", "c", "d"]]))
+    assert not jb.score(curly, [["St. John\u2019s"], ["a\u2013b"]], "n_missing").n_missing.any()
     assert jb.evaluate(model, [["New York"], ["US"]], ["true", "FALSE"]).n_errors == 0
 
 

@@ -282,7 +282,9 @@ class TextSource(Source):
         if re.search(r"[;\t|]|\d +-?\d+$", value) and not re.fullmatch(r"-?\d{1,3}( \d{3})+", value):
             remedy = "pass `delimiter=` if the columns are split wrongly"
         elif set(value) & set(".,%$€£¥"):
-            remedy = f"write it with no units or thousands separators, or pass `decimal=` if the mark is not {mark!r}"
+            remedy = (
+                f"write a plain number, with no units or thousands separators, or pass `decimal=` if {mark!r} is wrong"
+            )
         elif self.holds_categories(position):
             remedy = "leave the column out with `ignore=`, or take it as categories by fitting with `density='naive'`"
         else:

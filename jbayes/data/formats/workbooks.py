@@ -4,6 +4,7 @@ import csv
 import functools
 import io
 from pathlib import Path
+from typing import Any
 
 from jbayes.support.extras import needs
 from jbayes.support.labels import listing
@@ -27,6 +28,7 @@ def _converted(path: Path, stamp: object) -> bytes:
             sheets = {name: rows for name, rows in zip(book.sheet_names, cells, strict=True) if rows}
     except CalamineError as error:
         raise ValueError(f"it cannot be read as a workbook ({error})") from None
+    sheets = {name: rows for name, rows in sheets.items() if not _is_note(rows)} or sheets
     if len(sheets) > 1:
         raise ValueError(f"it has cells on the sheets {listing(list(sheets))}: save the one with the data by itself")
     text = io.StringIO()
@@ -36,3 +38,7 @@ def _converted(path: Path, stamp: object) -> bytes:
         for row in next(iter(sheets.values()), [])
     )
     return text.getvalue().encode()
+
+
+def _is_note(rows: list[list[Any]]) -> bool:
+    return all(len(row) == 1 and isinstance(row[0], str) for row in rows)
