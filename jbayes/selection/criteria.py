@@ -130,7 +130,7 @@ class Criterion(Pytree):
         return math.log(len(distance)) - logsumexp(-self._separation(distance, spread), axis=0)
 
     def score(self, merit: AnyArray) -> AnyArray:
-        """The criterion itself."""
+        """The criterion's value, as users see it."""
         xp = namespace(merit, self)
         if self.name == "snr":
             return xp.sqrt(merit) / 2

@@ -86,12 +86,7 @@ def exchanges(scorer: SubsetScorer, leaders: Leaders) -> Iterator[Leaders]:
         tried = leaders.subsets[0]
         others = np.tile(scorer.space.positions(tried), (wanted, 1))[~np.eye(wanted, dtype=bool)].reshape(wanted, -1)
         for span in spans(wanted, max(_BATCH_NUMBERS // (n * wanted * scorer.depth), 1)):
-
-            def swapped(indices: np.ndarray, prefixes: np.ndarray = others[span]) -> np.ndarray:
-                return np.column_stack([prefixes[indices // n], indices % n])
-
-            leaders = scorer.rescore(leaders, scorer.single_bounds(others[span], k).ravel(), swapped)
-            yield leaders
+            yield (leaders := scorer.complete_with_one(leaders, others[span]))
 
 
 def _sizes_that_fit(sizes: np.ndarray, wanted: int) -> Iterator[int]:

@@ -15,5 +15,5 @@ def scarce_features(marginals: Moments, include: Sequence[int], groups: Sequence
 
 
 def with_places(searched: Moments, kept: np.ndarray, names: tuple[str, ...] | None) -> Moments:
-    """From the moments of the features where `kept` is true, those of all. The others get numbers that go unused."""
+    """Widen the moments of the `kept` features to all, so that indices hold. The search must exclude the others."""
     return searched.subset(kept.cumsum() - 1).replace(features=names)

@@ -35,17 +35,7 @@ class PairEnumeration(Enumeration):
                 )
                 return
         for span in spans(len(later), max(_BLOCK_PAIRS // later[-1], 16)):
-            self._bound_all(later[span])
-
-    def _bound_all(self, later: np.ndarray) -> None:
-        width = int(later[-1])
-        bounds = self.scorer.single_bounds(later[:, None], self.k, width)
-        bounds[:, later[0] :][np.arange(later[0], width) >= later[:, None]] = -np.inf
-
-        def positions(indices: np.ndarray) -> np.ndarray:
-            return np.column_stack([indices % width, later[indices // width]])
-
-        self._known.add(self.scorer.rescore(self._known.leaders, bounds.ravel(), positions))
+            self._known.add(self.scorer.complete_with_one(self._known.leaders, later[span, None], earlier=True))
 
     def _prefix_cost(self, width: float, compiled: bool) -> float:
         if self._sieves:

@@ -23,7 +23,6 @@ from jbayes.selection.matrices import (
     make_noise,
     ordered,
     rescaled,
-    rows,
     stacked,
     variances,
 )
@@ -63,7 +62,7 @@ class Problem:
         n_matrices = 1 if shared else n_pairs + len(means)
         most = _MOST_WRITTEN_OUT_FOR_GPU if plan.for_gpu() else _MOST_WRITTEN_OUT
         if isinstance(pooled, Factored) and n_matrices * n * n <= most and (k > 2 or not shared):
-            pooled, own = (each and rows(each, slice(None)) for each in (pooled, own))
+            pooled, own = (each and each.written_out() for each in (pooled, own))
         # A model or moments of two classes already hold as much as their search does.
         if len(means) > 2:
             size = n_pairs * n + (
@@ -145,9 +144,9 @@ class Problem:
         return bool(self._separations(np.array([features]))[2][0])
 
     def neutralise(self, features: Sequence[int]) -> None:
-        """Make harmless those of `features`, which always come together, that the ones before them determine.
+        """Replace by independent noise each of a group's `features` that those before it determine.
 
-        One of a full set of dummy variables is such a feature. It becomes noise, the same in every class.
+        The last of a full set of dummy variables is such a feature. It then adds nothing, and the group is regular.
         """
         kept: list[int] = []
         for feature in features:

@@ -85,6 +85,14 @@ class SubsetScorer:
         step = max(_FIRST_RESCORED, leaders.top)
         return best_first(leaders, bounds, lambda indices: self.space.subsets(positions(indices)), score, step, None)
 
+    def complete_with_one(self, leaders: Leaders, prefixes: np.ndarray, earlier: bool = False) -> Leaders:
+        """Try each prefix with every other position, or with every one that is `earlier` than its first."""
+        width = int(prefixes[:, 0].max()) if earlier else self.n_positions
+        bounds = self.single_bounds(prefixes, leaders.subsets.shape[1], width)
+        if earlier:
+            bounds[np.arange(width) >= prefixes[:, :1]] = -np.inf
+        return self.rescore(leaders, bounds.ravel(), lambda at: np.column_stack([prefixes[at // width], at % width]))
+
     def complete(
         self, leaders: Leaders, prefixes: np.ndarray, free: Callable[[np.ndarray], np.ndarray], bounds: np.ndarray
     ) -> Leaders:

@@ -11,20 +11,17 @@ from contextlib import closing
 from typing import Any, overload
 
 import jax
-import jax.numpy as jnp
-import numpy as np
-from jax import lax
 
 from jbayes.data.moments import Moments
 from jbayes.decision.classifier import Classifier
 from jbayes.engine.cluster import Executor, connected
 from jbayes.pytree import is_traced
-from jbayes.selection import greedy
+from jbayes.selection import greedy, traced
 from jbayes.selection.checkpoints import Checkpoint
 from jbayes.selection.criteria import UNPOOLED
 from jbayes.selection.enumeration import Enumeration
 from jbayes.selection.gpu_enumeration import enumeration_for_device
-from jbayes.selection.leaders import State, rounded
+from jbayes.selection.leaders import State
 from jbayes.selection.matrices import ranks
 from jbayes.selection.options import HEURISTICS, Options, whole_number
 from jbayes.selection.problem import MOST_INFLATION, Problem
@@ -35,9 +32,6 @@ from jbayes.selection.sources import check_source, small_classes
 from jbayes.selection.space import Space
 from jbayes.support.labels import Label
 
-# A traced search holds the list of subsets, and a merit for each in every member of the caller's batch.
-MOST_TRACED_SUBSETS = 200_000
-_TRACED_BATCH = 128
 _SAVE_SECONDS = 30.0
 # In nanoseconds of a core. Nobody stops a shorter search, so it needs no floating search to fall back on.
 _LONG_SEARCH_COST = 3e9
@@ -62,10 +56,14 @@ def select_features(  # type: ignore[misc]
     progress: Callable[[float], Any] | None = None,
     executor: Executor = None,
 ) -> Selection | list[Selection]:
-    """Find the k features that together separate the classes best.
+    """Find the k features that together separate the classes best, and prove that no other subset is better.
+
+    For two classes whose means differ by g, with the pooled covariance S, the default criterion of a subset A is
+
+        snr = sqrt(g[A]' inverse(S[A, A]) g[A]) / 2
 
     Scores that agree to about 10 digits tie, and the subset that comes first in dictionary order wins. A subset
-    whose covariance is singular is passed over. A small search traces, under `jit`, `vmap` and `grad`.
+    whose covariance is singular is passed over. Up to 200,000 subsets, it traces under `jit`, `vmap` and `grad`.
 
     Args:
         source: a Gaussian classifier, or `Moments`, which may have more features than rows.
@@ -74,22 +72,30 @@ def select_features(  # type: ignore[misc]
         criterion: "snr" (of the worst pair of classes) or "pairwise_error", which pool the covariances;
             "bhattacharyya" (of the worst pair), "jeffries_matusita" (the mean over pairs), or for two classes
             "error", the exact p(e). "auto" is "snr" for two classes, and "pairwise_error" for more.
-        include, exclude: features that every subset has, or that none has, by name or index.
+        include: features that every subset has, by name or index.
+        exclude: features that no subset has.
         groups: lists of features that enter together.
         method: "enumerate" and "prune" (branch and bound) give the same answer, and "auto" takes the quicker.
             "greedy" is forward selection, and "floating" is floating search. Those two prove nothing.
         time_limit: seconds after which to return the best so far, with `optimal` false. Ctrl-C does the same.
-            The exact methods start from floating search, so that is seldom far from the best.
         checkpoint: a file to resume from if it exists, and to save to as the search goes.
         progress: called now and then with the share of the subsets that is settled.
         executor: a Dask client, a scheduler's address or a `concurrent.futures.Executor` to do the work.
 
-    The second feature below is useless alone, but cancels the noise in the first.
+    Returns:
+        A `Selection`; for several k, a list of them.
 
-    >>> import jbayes as jb
-    >>> classes = jb.Gaussian([[0, 0, 0], [1, 0, 1.5]], [[1, 0.9, 0], [0.9, 1, 0], [0, 0, 1]])
-    >>> jb.select_features(jb.Classifier(classes), 2)
-    Selection(best=[0, 1], snr=1.14708, method='enumerate', optimal=True)
+    Raises:
+        ValueError: when `source` is not Gaussian, the constraints allow no subset of k features, every subset is
+            singular, or the checkpoint is of another search.
+
+    Examples:
+        The second feature is useless alone, but cancels the noise in the first.
+
+        >>> import jbayes as jb
+        >>> classes = jb.Gaussian([[0, 0, 0], [1, 0, 1.5]], [[1, 0.9, 0], [0.9, 1, 0], [0, 0, 1]])
+        >>> jb.select_features(jb.Classifier(classes), 2)
+        Selection(best=[0, 1], snr=1.14708, method='enumerate', optimal=True)
     """
     ks: Any = k if is_several(k) else [k]
     search = Search(source, ks, Options(top, criterion, include, exclude, groups, method))
@@ -109,7 +115,7 @@ class Search:
         if not self.ks:
             raise ValueError("k is empty: give one or more numbers of features")
         check_source(source)
-        # Each scorer reads them.
+        # An iterator could be read only once, and there may be several scorers.
         lists = [
             list(own) if isinstance(own, Iterator) else own
             for own in (options.include, options.exclude, options.groups)
@@ -232,7 +238,7 @@ class Search:
         scorer = self.scorers[k]
         enumeration, wanted = enumeration_for_device(scorer, k), k - len(scorer.space.included)
         if wanted < 3 or scorer.problem.factored:
-            # With two features to choose there is nothing to branch on, and with few rows nothing to bound by.
+            # Two features leave nothing to branch on. With more features than rows, no node has a finite bound.
             yield from enumeration.steps(state._replace(method="enumerate"), executor)
             return
         pruning = Pruning(scorer, k)
@@ -271,21 +277,13 @@ class Search:
         return self._selection(subsets, merits, method=method, optimal=optimal, total=total, evaluated=state.evaluated)
 
     def _traced(self, k: int, total: int) -> Selection:
-        if self.method not in ("auto", "enumerate") or total > MOST_TRACED_SUBSETS:
+        if self.method not in ("auto", "enumerate") or total > traced.MOST_SUBSETS:
             raise ValueError(
-                f"a traced search enumerates up to {MOST_TRACED_SUBSETS:,} subsets, and this is {self.method!r} over "
+                f"a traced search enumerates up to {traced.MOST_SUBSETS:,} subsets, and this is {self.method!r} over "
                 f"{total:,}: call it outside jit and vmap"
             )
-        problem, space = self.scorers[k].problem, self.scorers[k].space
-        subsets = space.subsets(space.choices(k).rows(range(total)))
-        subsets = subsets[np.lexsort(subsets.T[::-1])]
-        batches = np.resize(subsets, (-(-total // _TRACED_BATCH), min(total, _TRACED_BATCH), k)).astype(np.int32)
-        keys = rounded(lax.stop_gradient(lax.map(problem.batch_merits, batches))).ravel()[:total]
-        keys = jnp.where(jnp.isnan(keys), -jnp.inf, keys)
-        best = keys.argmax()[None] if self.top == 1 else lax.top_k(keys, min(self.top, total))[1]
-        chosen = jnp.asarray(subsets, jnp.int32)[best]
-        merits = jnp.where(keys[best] > -jnp.inf, problem.batch_merits(chosen), jnp.nan)
-        return self._selection(chosen, merits, method="enumerate", optimal=True, total=total, evaluated=total)
+        subsets, merits = traced.best_subsets(self.scorers[k].problem, self.scorers[k].space, k, self.top)
+        return self._selection(subsets, merits, method="enumerate", optimal=True, total=total, evaluated=total)
 
     def _selection(self, subsets: Any, merits: Any, **about: Any) -> Selection:
         k = subsets.shape[-1]

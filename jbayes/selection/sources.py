@@ -13,7 +13,7 @@ from jbayes.selection.matrices import Factored, Matrices, stacked
 
 
 class Classes(NamedTuple):
-    """`pooled` is a stack of one covariance. `own` has each class's, if they differ and that matters."""
+    """`pooled` is a stack of one covariance. `own` has each class's, or is None if they are taken to be equal."""
 
     means: AnyArray
     pooled: Matrices
@@ -59,9 +59,9 @@ def read_classes(source: Classifier | Moments, unpooled: bool, k: int) -> Classe
             return Classes(means, cov[None], None, priors)
         return Classes(means, (priors[:, None, None] * cov).sum(0)[None], cov, priors)
     _, means, factors, variances, priors = lift(density.means, density.factors, density.variances, priors_of(source))
+    own = Factored.of(factors.reshape(-1, *factors.shape[-2:]), variances)
     if density.shared:
-        return Classes(means, Factored.of(factors[None], variances), None, priors)
-    own = Factored.of(factors, variances)
+        return Classes(means, own, None, priors)
     return Classes(means, own.mixed(np.arange(len(own))[None], priors), own, priors)
 
 

@@ -59,17 +59,37 @@ def cross_validate_selection(
     Features that most rows lack are left out, and then the rows that lack another.
 
     Args:
-        x, y, weights, features: as for `fit`.
-        folds, fold_seed: the number of stratified random folds, and their seed.
-        k, criterion, include, exclude, groups, method, executor: as for `select_features`.
+        x: the rows, as for `fit`.
+        y: their labels, or the name of that column.
+        k: the number of features, or several numbers.
+        folds: the number of stratified random folds.
+        fold_seed: the seed that deals the rows to the folds.
+        criterion: as for `select_features`.
+        include: as for `select_features`.
+        exclude: as for `select_features`.
+        groups: as for `select_features`.
+        method: as for `select_features`.
+        weights: as for `fit`.
+        features: as for `fit`.
+        executor: as for `select_features`.
 
     Returns:
         An `Estimate` of the share of rows that are misclassified, with its 95% interval; for several k, a list.
 
-    >>> import jbayes as jb
-    >>> x = [[0.0, 5], [1, 2], [0.5, 4], [1.5, 3], [5, 3], [6, 5], [5.5, 2], [6.5, 4]]
-    >>> float(jb.cross_validate_selection(x, [0, 0, 0, 0, 1, 1, 1, 1], 1, folds=4).value)
-    0.0
+    Raises:
+        ValueError: when there are under two folds, or `select_features` refuses the rows outside a fold.
+
+    Examples:
+        Features of pure noise score well on the rows that chose them, but err half the time on others.
+
+        >>> import numpy as np
+        >>> import jbayes as jb
+        >>> x, y = np.random.default_rng(0).normal(size=(40, 30)), np.arange(40) % 2
+        >>> bool(jb.select_features(jb.moments(x, y), 3).plugin_errors[0] < 0.3)
+        True
+        >>> error = jb.cross_validate_selection(x, y, 3)
+        >>> bool(error.low < 0.5 < error.high)
+        True
     """
     options = Options(1, criterion, method=method)
     if whole_number(folds, "folds") < 2:

@@ -26,6 +26,8 @@ from jbayes.support import limits
 _STACKED, _SINGLE, _REFITTED = 64, 8, 1
 # Fewer numbers than this are drawn sooner as rows than as moments.
 _MOST_NEEDLESS_NUMBERS = 1 << 12
+# A study of up to about so many fits spends longer compiling than running.
+_MOST_LIGHT_FITS = 5000
 
 
 class Cell(NamedTuple):
@@ -116,7 +118,8 @@ class Experiment:
     def _outcomes(self, cell: Cell, draws: Draws) -> Outcomes:
         learner, truth = cell.learner, cell.learner.truth
         priors = truth.priors if isinstance(cell.sizes, tuple) else None
-        stacked = NormalLearner(learner.fitter, truth, learner.priors)
+        fits = self.replicates * len(self.cells) * (self.resamples if self._needs_rows else 1)
+        stacked = NormalLearner(learner.fitter, truth, learner.priors, heavy=fits > _MOST_LIGHT_FITS)
         rules: Rules
         if self._draws_moments(cell):
             rules = stacked.from_moments(draws.moments(truth, cell.sizes))

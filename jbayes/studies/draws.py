@@ -1,5 +1,6 @@
 """The random numbers of replicates. Those of one depend on the seed and its number, and not on who draws them."""
 
+import functools
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -10,10 +11,12 @@ from jaxtyping import Float, Int
 
 from jbayes.decision.classifier import Classifier
 from jbayes.engine.workers import spans
-from jbayes.evaluation.problem import normals_of
+from jbayes.evaluation.problem import are_gaussian, normals_of
 
 # Samplers always get so many rows, or as many as hold so many numbers, so that no size compiles them again.
 _PIECE_ROWS, _PIECE_NUMBERS = 1 << 13, 1 << 18
+# Training rows are few, so NumPy draws normal ones, this many numbers at a time, sooner than a sampler compiles.
+_NUMPY_NUMBERS, _MOST_NUMPY_FEATURES = 1 << 14, 64
 # A class with fewer rows has none to hold out.
 FEWEST_ROWS = 2
 _MOST_REDRAWS = 10_000
@@ -58,24 +61,27 @@ class Draws:
         return [np.random.default_rng([self.seed, number, *stream]) for number in self.numbers]
 
     def rows(self, truth: Classifier, sizes: Sizes, stream: Stream = Stream.TRAINING) -> Rows:
-        n, piece = int(np.sum(sizes)), int(np.clip(_PIECE_NUMBERS // truth.n_features, 1, _PIECE_ROWS))
+        n, d = int(np.sum(sizes)), truth.n_features
+        if stream == Stream.TRAINING and d <= _MOST_NUMPY_FEATURES and are_gaussian(truth):
+            means, cov = normals_of(truth)
+            piece, sample = _NUMPY_NUMBERS // d, functools.partial(_normal_rows, means, np.linalg.cholesky(cov))
+        else:
+            piece = int(np.clip(_PIECE_NUMBERS // d, 1, _PIECE_ROWS))
+            sample = functools.partial(_any_rows, truth, piece)
         # Replicates are drawn in blocks, of which some may be wanted only in part.
         size, blocks = max(piece // n, 1), []
         for first in range(self.numbers.start // size * size, self.numbers.stop, size):
             counts = _class_counts(np.random.default_rng([self.seed, first, Stream.COUNTS]), truth, sizes, size)
             y = np.repeat(np.tile(np.arange(truth.n_classes, dtype=np.int32), size), counts.ravel())
-            x = np.empty((len(y), truth.n_features))
+            x = np.empty((len(y), d))
             for span in spans(len(y), piece):
-                words: Any = np.random.SeedSequence([self.seed, first, stream, span.start]).generate_state(2)
-                key = jax.random.wrap_key_data(words, impl="threefry2x32")
-                labels: Any = np.pad(y[span], (0, piece - len(y[span])))
-                x[span] = np.asarray(truth.family.sample(key, labels))[: len(y[span])]
+                x[span] = sample(np.random.SeedSequence([self.seed, first, stream, span.start]), y[span])
             wanted = slice(max(self.numbers.start - first, 0), self.numbers.stop - first)
             blocks.append((x.reshape(size, n, -1)[wanted], y.reshape(size, n)[wanted], counts[wanted]))
         return Rows(*map(np.concatenate, zip(*blocks, strict=True)))
 
     def moments(self, truth: Classifier, sizes: Sizes) -> MomentStack:
-        """The moments of normal rows, drawn from their own law (Bartlett's) without the rows."""
+        """The moments of normal rows, drawn without the rows: the Wishart scatter by Bartlett's decomposition."""
         (means, cov), d, drawn = normals_of(truth), truth.n_features, []
         for rng in self.generators(Stream.MOMENTS):
             noise, counts = rng.standard_normal((truth.n_classes, d, d)), _class_counts(rng, truth, sizes, 1)[0]
@@ -86,6 +92,21 @@ class Draws:
         # The triangle has left the diagonal of the noise unused.
         offsets = (roots @ noise.diagonal(0, -2, -1)[..., None])[..., 0] / np.sqrt(counts)[..., None]
         return MomentStack(counts.astype(float), means + offsets, factors @ factors.mT)
+
+
+def _any_rows(truth: Classifier, piece: int, seed: Any, y: Any) -> np.ndarray:
+    key = jax.random.wrap_key_data(seed.generate_state(2), impl="threefry2x32")
+    return np.asarray(truth.family.sample(key, np.pad(y, (0, piece - len(y)))))[: len(y)]
+
+
+def _normal_rows(means: np.ndarray, roots: np.ndarray, seed: Any, y: np.ndarray) -> np.ndarray:
+    noise = np.random.default_rng(seed).standard_normal((len(y), means.shape[1]))
+    if roots.ndim == 2:
+        return means[y] + noise @ roots.T
+    for j in np.unique(y):
+        own = np.flatnonzero(y == j)
+        noise[own] = noise[own] @ roots[j].T
+    return means[y] + noise
 
 
 def _class_counts(rng: np.random.Generator, truth: Classifier, sizes: Sizes, size: int) -> Int[np.ndarray, "size C"]:

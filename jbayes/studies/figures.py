@@ -89,12 +89,12 @@ def _grouped(rows: Sequence[dict[str, Any]], names: Sequence[str]) -> dict[str, 
     """The rows, by their values of these columns in words."""
     groups = defaultdict(list)
     for row in rows:
-        words = (row[name] if _speaks(row[name]) else f"{name} = {row[name]}" for name in names)
+        words = (row[name] if _is_self_explanatory(row[name]) else f"{name} = {row[name]}" for name in names)
         groups[", ".join(words)].append(row)
     return groups
 
 
-def _speaks(label: Any) -> bool:
+def _is_self_explanatory(label: Any) -> bool:
     """Whether it can be understood without the name of its column."""
     return isinstance(label, str) and any(map(str.isalpha, label)) and label not in ("auto", "true")
 

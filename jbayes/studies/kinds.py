@@ -34,7 +34,13 @@ KINDS: dict[str, type[Study]] = {
 
 @brief
 class StudyResults(NamedTuple):
-    """A study's `table`, and its `chart` for `jbayes.plot.draw`."""
+    """The result of `run_study`.
+
+    Attributes:
+        title: the study's `title`, or else its file's name.
+        table: its figures, as a PyArrow table.
+        chart: its plot, for `jbayes.plot.draw`.
+    """
 
     title: str
     table: pa.Table
@@ -64,10 +70,14 @@ def run_study(
     Returns:
         The `title`, the `table` as PyArrow, and the `chart` for `jbayes.plot.draw`.
 
-    >>> import jbayes as jb
-    >>> study = {"kind": "grid", "truth": {"problem": "psk", "points": 2}, "grid": {"truth.snr_db": [0, 10]}}
-    >>> [f"{error:.3g}" for error in jb.run_study(study).table["error"].to_pylist()]
-    ['0.0786', '3.87e-06']
+    Raises:
+        ValueError: when a key is unknown, missing or wrong, a file is absent, or no training set can be fitted.
+
+    Examples:
+        >>> import jbayes as jb
+        >>> study = {"kind": "grid", "truth": {"problem": "psk", "points": 2}, "grid": {"truth.snr_db": [0, 10]}}
+        >>> [f"{error:.3g}" for error in jb.run_study(study).table["error"].to_pylist()]
+        ['0.0786', '3.87e-06']
     """
     file = None if isinstance(path, Mapping) else as_path(path)
     if file and not file.is_file():

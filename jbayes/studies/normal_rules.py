@@ -30,15 +30,15 @@ from jbayes.densities.gaussian import Gaussian
 from jbayes.densities.naive import Naive
 from jbayes.densities.normal.covariances import rows_for_no_shrinkage
 from jbayes.densities.reductions import LogLikelihoods, finite_scores
-from jbayes.engine.compilation import compiled
 from jbayes.engine.workers import spans
 from jbayes.evaluation.exact.analysis import analyze
-from jbayes.evaluation.problem import are_gaussian, normals_of
+from jbayes.evaluation.problem import are_gaussian, float64_or_traced, normals_of
 from jbayes.fitting.fit import fit
 from jbayes.fitting.leave_one_out import closed_form
+from jbayes.selection.kernels import in_calls
 from jbayes.studies.draws import MomentStack, Rows
 from jbayes.studies.rules import FAILED, Learner, exact_risk, has_zero_one_loss
-from jbayes.studies.stacks import BLOCK_NUMBERS, left_out_moments, weighted_moments, whiten
+from jbayes.studies.stacks import BLOCK_NUMBERS, left_out_moments, linear_errors, weighted_moments, whiten
 
 # A covariance is clearly regular if the earlier features leave each one this share of its variance.
 _CLEAR = 1e-7
@@ -69,8 +69,11 @@ class _Parameters(NamedTuple):
         return _Parameters(*map(function, self))
 
 
+@dataclass(frozen=True)
 class NormalLearner(Learner):
-    """The same rules as its base class gives, up to rounding."""
+    """The same rules as its base class gives, up to rounding. Only a `heavy` study repays optimising compiled code."""
+
+    heavy: bool = True
 
     def fit(self, rows: Rows) -> "NormalRules":
         moments = weighted_moments(rows, np.ones((len(rows.y), 1, rows.y.shape[1])))
@@ -93,7 +96,8 @@ class NormalLearner(Learner):
         decisions, d = np.empty(rows.y.shape, np.int32), rows.x.shape[2]
         if rows.x[0].size * d > _FEWEST_DOWNDATED_NUMBERS and (scores := self._downdated(rows)) is not None:
             left = rows.counts[:, None] - (rows.y[..., None] == np.arange(scores.shape[2]))
-            return self._judge.decide(finite_scores(scores + safe_log(left if self.priors is None else self.priors)))
+            scores = finite_scores(scores + safe_log(left if self.priors is None else self.priors))
+            return self._least_risk(np.moveaxis(scores, 2, 0))
         for span, moments in left_out_moments(rows):
             each = self._estimate(moments).map(lambda part: part.reshape(-1, 1, *part.shape[2:]))
             decisions[:, span] = self.decide(each, rows.x[:, span].reshape(-1, 1, d)).reshape(len(decisions), -1)
@@ -111,8 +115,18 @@ class NormalLearner(Learner):
 
     @cached_property
     def _judge(self) -> Classifier:
-        """Decides from log posteriors."""
         return Classifier(LogLikelihoods(self.truth.n_classes), classes=self.truth.classes, **self.policy)
+
+    def _least_risk(self, scores: Float[np.ndarray, "C ..."]) -> Int[np.ndarray, "..."]:
+        """The decisions for these log posteriors."""
+        if not has_zero_one_loss(self.truth):
+            return self._judge.decide(scores.reshape(len(scores), -1).T).reshape(scores.shape[1:])
+        # NumPy's argmax is slow across the first axis.
+        best, decisions = scores[0], np.zeros(scores.shape[1:], np.int32)
+        for j, own in enumerate(scores[1:], 1):
+            np.maximum(decisions, (own > best) * np.int32(j), out=decisions)
+            best = np.maximum(best, own) if j + 1 < len(scores) else best
+        return decisions
 
     def decide(self, rules: _Parameters, x: Float[np.ndarray, "B m d"]) -> Int[np.ndarray, "B R m"]:
         """The decisions of (B, R) rules."""
@@ -133,7 +147,7 @@ class NormalLearner(Learner):
         scores += finite_scores(constants + safe_log(rules.priors))[..., None]
         failed = np.isnan(rules.means).any((2, 3))
         scores[failed] = 0
-        decisions = self._judge.decide(np.moveaxis(scores, 2, 0).reshape(n_classes, -1).T).reshape(n_sets, n_rules, m)
+        decisions = self._least_risk(np.moveaxis(scores, 2, 0))
         decisions[failed] = FAILED
         return decisions
 
@@ -141,12 +155,24 @@ class NormalLearner(Learner):
         cov, whitening, plain = _unrepaired(self.fitter, moments)
         means = moments.means.copy()
         if not plain.all():
-            means[~plain], cov[~plain] = _repaired(self.fitter, *(each[~plain] for each in moments))
+            means[~plain], cov[~plain] = self._repaired(*(each[~plain] for each in moments))
             whitening[~plain], unexplained = whiten(cov[~plain])
             means[~plain] += np.where((unexplained > 0).all(-1), 0, np.nan)[:, None, None]
         shares = moments.counts / moments.counts.sum(-1, keepdims=True)
         priors = shares if self.priors is None else np.broadcast_to(self.priors, shares.shape)
         return _Parameters(priors, means, cov, whitening)
+
+    def _repaired(self, *moments: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The means and covariances of `fit`. Amounts are traced, so that a grid over them is compiled once."""
+        given = {name: fixed_amount(getattr(self.fitter, name)) for name in ("shrinkage", "pooling")}
+        amounts = {name: np.float64(amount) for name, amount in given.items() if amount}
+        return self.traced(_fit_each, replace(self.fitter, **dict.fromkeys(amounts, 0)), amounts, *moments)
+
+    def traced(self, function: Callable[..., Any], static: Any, shared: Any, *stacks: np.ndarray) -> Any:
+        """`function(static, shared, *stacks)`, compiled once for stacks of any length."""
+        size = int(np.clip(_CALL_NUMBERS // max(stack[0].size for stack in stacks), 1, _CALL_RULES))
+        call = functools.partial(float64_or_traced, function, shared, static=(static,), heavy=self.heavy)
+        return in_calls(call, size, *stacks)
 
 
 def _unrepaired(fitter: Any, moments: MomentStack) -> tuple[np.ndarray, np.ndarray, Bool[np.ndarray, "..."]]:
@@ -172,13 +198,6 @@ def _unrepaired(fitter: Any, moments: MomentStack) -> tuple[np.ndarray, np.ndarr
     return cov, whitening, plain
 
 
-def _repaired(fitter: Any, *moments: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The means and covariances of `fit`. Amounts are traced, so that a grid over them is compiled once."""
-    amounts = {name: float(own) for name in ("shrinkage", "pooling") if (own := fixed_amount(getattr(fitter, name)))}
-    fixed = replace(fitter, **dict.fromkeys(amounts, 0))
-    return _in_calls(functools.partial(compiled(_fit_each, static_argnums=0), fixed, amounts), *moments)
-
-
 def _fit_each(fitter: Fitter, amounts: dict[str, Any], *moments: jax.Array) -> tuple[jax.Array, jax.Array]:
     def fitted(own: Any) -> tuple[jax.Array, jax.Array]:
         counts, means, scatter = own
@@ -188,16 +207,6 @@ def _fit_each(fitter: Fitter, amounts: dict[str, Any], *moments: jax.Array) -> t
 
     # Fitting is nearly all LAPACK, which takes its matrices one at a time.
     return jax.lax.map(fitted, moments)
-
-
-def _in_calls(function: Callable[..., Any], *stacks: np.ndarray) -> Any:
-    """`function` over the stacks' first axis, in calls of one size, so that it is compiled once."""
-    count, results = len(stacks[0]), []
-    size = int(np.clip(_CALL_NUMBERS // max(stack[0].size for stack in stacks), 1, _CALL_RULES))
-    for start in range(0, count, size):
-        taken = np.minimum(np.arange(start, start + size), count - 1)
-        results.append(jax.device_get(function(*(stack[taken] for stack in stacks))))
-    return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *results)
 
 
 def _with_classes(model: Classifier, priors: Any, means: Any, cov: Any) -> Classifier:
@@ -217,7 +226,7 @@ def _risks(zero_one: bool, truth: Classifier, *stacks: jax.Array) -> jax.Array:
 
 @dataclass(frozen=True)
 class NormalRules:
-    """See `Rules`."""
+    """`Rules` whose parameters are stacked."""
 
     learner: NormalLearner
     parameters: _Parameters
@@ -251,10 +260,14 @@ class NormalRules:
         return self._risks(self.learner.truth, own.priors if priors is None else priors[None], own.means, own.cov)
 
     def _risks(self, truth: Classifier, *true_stacks: np.ndarray) -> np.ndarray:
-        risks, fitted = np.full(len(self.failed), np.nan), ~self.failed
-        stacks = [np.broadcast_to(each, (len(risks), *each.shape[1:])) for each in (*self.parameters[:3], *true_stacks)]
-        function = functools.partial(compiled(_risks, static_argnums=0), has_zero_one_loss(truth), truth)
+        risks, fitted, zero_one = np.full(len(self.failed), np.nan), ~self.failed, has_zero_one_loss(truth)
+        priors, means, cov, whitening = self.parameters
+        if zero_one and true_stacks and truth.n_classes == 2 and cov.shape[1] == 1:
+            slopes = (whitening[:, 0].mT @ (whitening[:, 0] @ np.diff(means, axis=1).mT))[..., 0]
+            centred = true_stacks[0], true_stacks[1] - means.mean(1, keepdims=True), true_stacks[2]
+            return linear_errors(slopes, np.diff(safe_log(priors))[:, 0], *centred)
+        stacks = [np.broadcast_to(each, (len(risks), *each.shape[1:])) for each in (priors, means, cov, *true_stacks)]
         if fitted.any():
             with suppress(NoExactFormError):
-                risks[fitted] = _in_calls(function, *(stack[fitted] for stack in stacks))
+                risks[fitted] = self.learner.traced(_risks, zero_one, truth, *(stack[fitted] for stack in stacks))
         return risks

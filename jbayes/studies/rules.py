@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jbayes.decision.classifier import Classifier
-from jbayes.decision.policy import is_large_zero_one
+from jbayes.decision.policy import is_zero_one
 from jbayes.densities.discrete import NoExactFormError
 from jbayes.densities.fitter import Fitter
 from jbayes.evaluation.exact.analysis import analyze
@@ -31,7 +31,7 @@ class Rules(Protocol):
     def __getitem__(self, span: slice) -> "Rules": ...
 
     def model(self, index: int) -> Classifier:
-        """One that has not failed."""
+        """The rule of a replicate whose fit did not fail."""
 
     def decide(self, x: Float[np.ndarray, "B m d"]) -> Int[np.ndarray, "B m"]:
         """Each rule's decisions for its own rows."""
@@ -40,7 +40,7 @@ class Rules(Protocol):
         """NaN where there is no exact form."""
 
     def plug_in_risks(self, priors: Any) -> Float[np.ndarray, " B"]:
-        """The same if each rule's densities were true, with these priors, or for None its own."""
+        """The exact risks if each rule's densities were true, with these priors or else its own."""
 
 
 @dataclass(frozen=True)
@@ -130,9 +130,7 @@ class _Models:
 
 def has_zero_one_loss(model: Classifier) -> bool:
     """Whether its risk is its error."""
-    if model.actions != model.classes:
-        return False
-    return is_large_zero_one(model.loss) or np.array_equal(model.loss, 1 - np.eye(model.n_classes))
+    return model.actions == model.classes and is_zero_one(model.loss)
 
 
 def as_truth(model: Classifier, priors: Any) -> Classifier:

@@ -1,47 +1,63 @@
 """How much a score flatters the features that it chose, by the number of rows."""
 
 import functools
+import math
 from typing import Annotated
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import pyarrow as pa
+from jaxtyping import Float, Int
 from pydantic import Field
 from scipy.linalg import block_diag
+from scipy.special import ndtr
 
 from jbayes.decision.classifier import Classifier
 from jbayes.densities.gaussian import Gaussian
-from jbayes.engine.compilation import compiled
+from jbayes.engine.blas import one_blas_thread
 from jbayes.engine.workers import spans
-from jbayes.evaluation.bounds import snr
-from jbayes.evaluation.exact.analysis import analyze
 from jbayes.evaluation.problem import are_gaussian, normals_of
-from jbayes.fitting.fit import fit
 from jbayes.fitting.summarize import moments
-from jbayes.selection.options import Options
-from jbayes.selection.search import Search
+from jbayes.selection.counting import Combinations
+from jbayes.selection.elimination import eliminate, whiten
+from jbayes.selection.search import select_features
 from jbayes.studies.base import Z95, Chart, Context, Count, Replicates, Series, Study, StudyTable
+from jbayes.studies.draws import Draws, Rows
+from jbayes.studies.stacks import BLOCK_NUMBERS, linear_errors
 from jbayes.support import limits
 
-# The replicates of one vmap hold at most about this many numbers in their rows and scatter.
-_BATCH_NUMBERS = 1 << 24
 _FIGURES = ("apparent_snr", "true_snr", "plugin_error", "true_error")
+# If a replicate's subsets have no more covariances than this, scoring them all is quicker than a search.
+_MOST_LISTED_NUMBERS = 1 << 19
 
 
-def _replicates(k: int, most: int, truth: Classifier, keys: jax.Array, rows: jax.Array) -> jax.Array:
-    y = np.repeat([0, 1], most)
+def _best_subsets(rows: Rows, gaps: np.ndarray, within: np.ndarray, k: int) -> Int[np.ndarray, "B k"]:
+    """Each replicate's best features by SNR. `within` holds its rows less their class's mean."""
+    if math.comb(d := gaps.shape[1], k) * k * k > _MOST_LISTED_NUMBERS or d * d > _MOST_LISTED_NUMBERS:
+        return np.array([select_features(moments(x, y), k).subsets[0] for x, y in zip(rows.x, rows.y, strict=True)])
+    subsets = Combinations(np.full(d, True), k, np.full(d, True))
+    columns, scatter = subsets.rows(range(subsets.count)).T, (within.mT @ within).reshape(-1, d * d)
+    blocks = np.moveaxis(scatter.take(columns[:, None] * d + columns, 1), 0, 2)
+    white = whiten(eliminate(np, blocks), gaps.take(columns, 1).swapaxes(0, 1))
+    return columns.T[np.argmax(sum(row * row for row in white), 1)]
 
-    def replicate(key: jax.Array) -> jax.Array:
-        # Rows of weight 0 let every size share one compiled function.
-        x, weights = truth.sample(key, [most, most])[0], jnp.tile(jnp.arange(most) < rows, 2).astype(float)
-        (chosen,) = Search(moments(x, y, weights), [k], Options()).run()
-        subset = chosen.subsets[0]
-        rule, real = fit(x[:, subset], y, "lda", weights=weights, shrinkage=0), truth.subset(subset)
-        figures = chosen.scores, snr(real), chosen.plugin_errors, analyze(rule, real).error
-        return jnp.hstack(jax.tree.leaves(figures))
 
-    return jax.vmap(replicate)(keys)
+def _figures(truth: Classifier, rows: Rows, k: int) -> Float[np.ndarray, "B 4"]:
+    x = rows.x.reshape(len(rows.x), 2, -1, truth.n_features)
+    means = x.mean(2)
+    within = (x - means[:, :, None]).reshape(rows.x.shape)
+    chosen = _best_subsets(rows, means[:, 1] - means[:, 0], within, k)
+    means, within = (np.take_along_axis(each, chosen[:, None], 2) for each in (means, within))
+    true_means, true_cov = normals_of(truth)
+    true_means = true_means[:, chosen].swapaxes(0, 1)
+    true_cov = true_cov.reshape(-1, *true_cov.shape[-2:])[:, chosen[..., None], chosen[:, None]].swapaxes(0, 1)
+
+    def slopes_and_snr(means: np.ndarray, cov: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        slopes = np.linalg.solve(cov, gaps := np.diff(means, axis=1).mT)
+        return slopes[..., 0], np.sqrt((gaps * slopes).sum((1, 2))) / 2
+
+    slopes, apparent = slopes_and_snr(means, within.mT @ within / (within.shape[1] - 2))
+    errors = linear_errors(slopes, np.zeros(len(x)), truth.priors, true_means - means.mean(1, keepdims=True), true_cov)
+    return np.column_stack([apparent, slopes_and_snr(true_means, true_cov.mean(1))[1], ndtr(-apparent), errors])
 
 
 class SelectionBias(Study):
@@ -65,10 +81,12 @@ class SelectionBias(Study):
         if 2 * min(self.rows) - 2 < self.k:
             raise ValueError(f"rows has {min(self.rows)}, too few for k = {self.k}: use {(self.k + 3) // 2} or more")
 
-        size = min(max(_BATCH_NUMBERS // (2 * truth.n_features * (most + truth.n_features)), 1), self.replicates)
-        of_unit = functools.partial(self._of_unit, truth, size)
+        if self.k > (d := truth.n_features):
+            raise ValueError(f"k is {self.k}, but there are {d} features: lower k, or add noise")
+        size = max(BLOCK_NUMBERS // (min(math.comb(d, self.k) * self.k**2, BLOCK_NUMBERS) + d * (2 * most + d)), 1)
         units = [(rows, span) for rows in self.rows for span in spans(self.replicates, size)]
-        figures = np.concatenate(context.map(of_unit, units)).reshape(len(self.rows), self.replicates, -1)
+        found = context.map(functools.partial(self._of_unit, truth), units)
+        figures = np.concatenate(found).reshape(len(self.rows), self.replicates, -1)
         means, stderrs = figures.mean(1).T, figures.std(1, ddof=1).T / np.sqrt(self.replicates)
         columns = {"rows": np.array(self.rows)}
         for name, mean, stderr in zip(_FIGURES, means, stderrs, strict=True):
@@ -80,11 +98,11 @@ class SelectionBias(Study):
         ]
         return StudyTable(pa.table(columns), Chart("rows in each class", "p(e)", series, log_x=True))
 
-    def _of_unit(self, truth: Classifier, size: int, unit: tuple[int, slice]) -> np.ndarray:
-        rows, span = unit
-        keys = jax.vmap(jax.random.fold_in, (None, 0))(self.key(rows), span.start + np.arange(size))
-        batch = compiled(_replicates, static_argnums=(0, 1))
-        return np.asarray(batch(self.k, max(self.rows), truth, keys, rows))[: span.stop - span.start]
+    def _of_unit(self, truth: Classifier, unit: tuple[int, slice]) -> np.ndarray:
+        with one_blas_thread():
+            return _figures(
+                truth, Draws(self.seed, range(self.replicates)[unit[1]]).rows(truth, (unit[0],) * 2), self.k
+            )
 
     def _truth(self, context: Context) -> Classifier:
         means, cov = np.zeros((2, 0)), np.zeros((0, 0))

@@ -1,4 +1,4 @@
-"""The moments of many resamples, and the factors of many small covariances, in NumPy."""
+"""The moments of many resamples, the factors of many small covariances and the errors of many rules, in NumPy."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from jaxtyping import Float
+from scipy.special import ndtr
 
 from jbayes.data.scatter import numpy_sums
 from jbayes.engine.workers import spans
@@ -39,7 +40,7 @@ def weighted_moments(rows: Rows, weights: Float[np.ndarray, "B R n"]) -> MomentS
     offsets = sums[..., d, :d] / counts[..., None]
     scatter = raw - np.einsum("...i,...j->...ij", offsets, sums[..., d, :d])
     moments = MomentStack(counts, centres[:, None] + offsets, scatter)
-    return _mended(moments, raw.diagonal(0, -2, -1), rows, lambda b, r: weights[b, r])
+    return _recomputed(moments, raw.diagonal(0, -2, -1), rows, lambda b, r: weights[b, r])
 
 
 def left_out_moments(rows: Rows) -> Iterator[tuple[slice, MomentStack]]:
@@ -58,7 +59,7 @@ def left_out_moments(rows: Rows) -> Iterator[tuple[slice, MomentStack]]:
         def weights(b: int, r: int, first: int = span.start) -> np.ndarray:
             return (np.arange(n) != first + r).astype(float)
 
-        yield span, _mended(MomentStack(counts, means, scatter), whole.scatter.diagonal(0, -2, -1), rows, weights)
+        yield span, _recomputed(MomentStack(counts, means, scatter), whole.scatter.diagonal(0, -2, -1), rows, weights)
 
 
 def _class_means(rows: Rows) -> Float[np.ndarray, "B C d"]:
@@ -67,8 +68,8 @@ def _class_means(rows: Rows) -> Float[np.ndarray, "B C d"]:
     return (totals / counts[:, None]).reshape(*rows.counts.shape, -1)
 
 
-def _mended(moments: MomentStack, terms: np.ndarray, rows: Rows, weights: Callable[[int, int], Any]) -> MomentStack:
-    """Rounding would hide that a feature is constant in a resample, or swamp it when a far outlier is left out."""
+def _recomputed(moments: MomentStack, terms: np.ndarray, rows: Rows, weights: Callable[[int, int], Any]) -> MomentStack:
+    """Where a scatter cancelled, as when a resample makes a feature constant or drops an outlier, sum it again."""
     doubtful = (moments.scatter.diagonal(0, -2, -1) < _LEAST_REMAINDER * terms).any((2, 3))
     for b, r in np.argwhere(doubtful):
         sums = numpy_sums(rows.x[b], rows.y[b], weights(b, r), rows.counts.shape[1], diagonal=False, holes=False)
@@ -104,3 +105,17 @@ def _whiten_each(cov: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             root, inverse[at] = cholesky_and_inverse(cov[at])
             least[at] = (root.diagonal() ** 2 / cov[at].diagonal()).min()
     return inverse, least
+
+
+def linear_errors(
+    slopes: Float[np.ndarray, "B d"],
+    offsets: Float[np.ndarray, " B"],
+    priors: Float[np.ndarray, "#B 2"],
+    means: Float[np.ndarray, "#B 2 d"],
+    cov: Float[np.ndarray, "#B #2 d d"],
+) -> Float[np.ndarray, " B"]:
+    """The error on two normal classes of each rule that takes the second where slopes . x + offset > 0."""
+    variances = np.einsum("bcij,bj->bci", cov, slopes) @ slopes[..., None]
+    with np.errstate(all="ignore"):
+        margins = ((means @ slopes[..., None] + offsets[:, None, None]) / np.sqrt(variances))[..., 0]
+    return (priors * ndtr(margins * [1, -1])).sum(1)

@@ -15,8 +15,6 @@ import jbayes as jb
 from jbayes.fitting.folds import stratified_folds
 from jbayes.selection import kernels
 from jbayes.selection.pruning import Pruning
-from jbayes.studies.kinds import run_study
-from tests.conftest import ROOT
 from tests.error_oracles import quick_jit
 from tests.job_answers import weak
 from tests.selection_oracle import allowed, random_classes, ranked
@@ -243,19 +241,6 @@ def test_command_line_on_a_model_stops_and_resumes(cli):
 )
 def test_command_line_errors(cli, table, arguments, message):
     assert message in cli("select", "rows.csv", *arguments, status=2).err
-
-
-@pytest.mark.slow
-def test_the_bias_study_on_noise(tmp_path):
-    text = (ROOT / "configs/selection_bias.toml").read_text()
-    (tmp_path / "study.toml").write_text(text.replace("[5, 10, 20, 40, 80]", "[20, 40]").replace("2000", "300"))
-    table = run_study(tmp_path / "study.toml").table.to_pandas()
-    rng, y = np.random.default_rng(0), np.arange(40) % 2
-    plain = [jb.select_features(jb.moments(rng.normal(size=(40, 30)), y), 3).plugin_errors[0] for _ in range(150)]
-    assert abs(table.plugin_error[0] - np.mean(plain)) < 4 * np.hypot(table.plugin_error_stderr[0], np.std(plain) / 12)
-    assert table.plugin_error[0] < table.plugin_error[1] < 0.4
-    assert_allclose(table.true_error, 0.5)
-    assert_allclose(table.true_snr, 0)
 
 
 def test_cross_validation_matches_labels_across_files(cli):

@@ -274,7 +274,7 @@ def test_the_command_goes_on_after_a_kill(cli):
     [
         tomllib.loads(TEXT),
         {"kind": "peaking", "dimensions": [1, 5], "rows": [3]},
-        pytest.param({"kind": "selection_bias", "noise": 3, "k": 1, "rows": [5]}, marks=pytest.mark.slow),
+        {"kind": "selection_bias", "noise": 3, "k": 1, "rows": [5]},
     ],
 )
 def test_an_executor_that_pickles_gives_the_same_table(study):

@@ -1,4 +1,5 @@
 import sys
+import tomllib
 from pathlib import Path
 
 import jax
@@ -9,8 +10,11 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import jbayes as jb
+from jbayes.studies import selection_bias
+from jbayes.studies.draws import Draws
 from tests.conftest import ROOT
 from tests.oracles import random_model
+from tests.selection_oracle import allowed, ranked, score
 
 CONFIGS = ROOT / "configs"
 SNR = 'kind = "snr"\nsnr = { start = 1, stop = 2, points = 2 }\nn = 1e3\n'
@@ -94,6 +98,35 @@ def test_trunk_study():
     assert table.error.idxmin() == 20
 
 
+@pytest.mark.parametrize("listed", [0, 10**6])
+def test_the_bias_study_against_a_loop_of_fits(monkeypatch, tmp_path, listed):
+    monkeypatch.setattr(selection_bias, "_MOST_LISTED_NUMBERS", listed)
+    jb.save(model := random_model("qda", 2, 5), tmp_path / "model")
+    study = {"kind": "selection_bias", "model": tmp_path / "model", "k": 2, "rows": [6], "replicates": 4}
+    truth, expected = jb.Classifier(model.density), []
+    for x, y in zip(*Draws(0, range(4)).rows(truth, (6, 6))[:2], strict=True):
+        (subset,), (snr,) = ranked(jb.fit(x, y, "lda", shrinkage=0), allowed(5, 2))
+        rule, real = jb.fit(x[:, subset], y, "lda", shrinkage=0), truth.subset(subset)
+        expected.append([snr, score(truth, subset, "snr"), stats.norm.sf(snr), jb.analyze(rule, real).error])
+    (found,) = jb.run_study(study).table.to_pandas().to_numpy()
+    assert_allclose(found[1:], np.column_stack([np.mean(expected, 0), stats.sem(expected)]).ravel(), rtol=1e-9)
+
+
+def test_features_of_pure_noise_flatter_themselves():
+    study = tomllib.loads((CONFIGS / "selection_bias.toml").read_text()) | {"rows": [20], "replicates": 400}
+    (row,) = jb.run_study(study).table.to_pylist()
+    assert (row["plugin_error"], row["true_error"]) == (pytest.approx(0.26, abs=0.01), pytest.approx(0.5))
+
+
+def test_drawn_rows_have_the_truths_moments():
+    for truth in random_model("lda", 3, 2), random_model("qda", 3, 2):
+        x, y, _ = Draws(0, range(2)).rows(truth, 60_000)
+        found = jb.fit(x[1], y[1], "qda")
+        assert_allclose(found.priors, truth.priors, atol=0.01)
+        assert_allclose(found.density.means, truth.density.means, atol=0.05)
+        assert_allclose(found.density.cov, np.broadcast_to(truth.density.cov, (3, 2, 2)), atol=0.08)
+
+
 def test_a_title_is_only_text(cli):
     Path("study.toml").write_text(SNR + 'title = "$\\\\bad{ [red] $ \\u001b[2J"\n')
     assert "\x1b" not in cli("study", "study.toml", "-o", "plot.svg").out
@@ -121,6 +154,7 @@ def test_without_matplotlib_the_table_is_still_written(cli, monkeypatch):
         ('kind = "peaking"\ndimensions = [1]\nrows = [1]\nreplicates = 1e12', "the limit is"),
         ('kind = "selection_bias"\nnoise = 1000000\nk = 1\nrows = [5]', "the limit is"),
         ('kind = "selection_bias"\nnoise = 2\nk = 1\nrows = [1e12]', "the limit is"),
+        ('kind = "selection_bias"\nnoise = 2\nk = 3\nrows = [5]', "k is 3, but there are 2 features"),
         (SNR + "priors = [0.9, 0.9]", "priors"),
         ('kind = "models"\nmodels = ["absent.toml"]', "models.0 is 'absent.toml'"),
         ('kind = "learning_curve"\nmodel = "m"\nrows_per_class = [1]', "rows_per_class.0 is 1"),
