@@ -5,11 +5,14 @@ import functools
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+import scipy
 
 from jbayes.data.batch import Batch, Coded
 from jbayes.engine.sparse import SparseRows
+from jbayes.support.labels import Levels
 
 _MOST_ROWS, _MOST_CELLS = 8192, 1 << 17
 # Wide rows may pass that many cells, up to this many.
@@ -71,10 +74,20 @@ class UniformSample:
         limit = np.partition(np.concatenate([keys for _, keys in parts]), most)[most]
         return dataclasses.replace(both, parts=tuple(both._below(limit)), limit=limit)
 
-    def batches(self) -> list[Batch]:
-        """The rows, each with the weight of those that it stands for."""
-        least = 1 / self.limit
-        return [dataclasses.replace(own, weights=np.maximum(own.frequencies, least)) for own, _ in self.parts]
+    def rows(self, levels: Levels) -> tuple[np.ndarray | SparseRows, np.ndarray | None]:
+        """As a model with these levels takes them; and the weight that each stands for, or None if they are equal."""
+        batches = [own for own, _ in self.parts]
+        parts = [
+            dataclasses.replace(own, levels=own.levels or levels).rows if own.categories else own.numbers
+            for own in batches
+        ]
+        if all(isinstance(own, SparseRows) for own in parts):
+            x: Any = SparseRows(scipy.sparse.vstack([own.matrix for own in parts]))  # type: ignore[union-attr]
+        else:
+            x = np.concatenate([own[:] for own in parts])
+        if all(own.weights is None for own in batches):
+            return x, None
+        return x, np.maximum(np.concatenate([own.frequencies for own in batches]), 1 / self.limit)
 
 
 def spread_rows(count: int, most: int) -> tuple[np.ndarray, int]:

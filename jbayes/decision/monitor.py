@@ -12,7 +12,7 @@ from jbayes.data.histograms import Binning, largest_change
 from jbayes.data.uniform import spread_rows
 from jbayes.decision.model import Model
 from jbayes.decision.profile import check_sizes
-from jbayes.decision.profiling import decisions
+from jbayes.decision.profiling import action_shares
 from jbayes.engine.rows import Rows
 from jbayes.engine.sparse import SparseRows
 from jbayes.engine.workers import map_units, spans
@@ -21,35 +21,60 @@ from jbayes.support.reprs import brief
 
 # A change is plain if it is this large, and if chance would give one as clear in any feature this seldom.
 LEAST_PSI, LEVEL = 0.2, 1e-4
+# Or if it is this large among the rows outside a feature's fullest bin, which may be too few to weigh in the whole.
+_LEAST_PSI_OF_THE_REST = 1.0
 _MOST_TOLD, _MOST_NOTED = 20, 5
 _LEAST_SHARE, _TINY = 1e-4, 1e-14
 _SAMPLED_CELLS, _ROWS_TO_ONE_SAMPLED, _MOST_SAMPLED = 1 << 14, 256, 4096
 # Fewer will do from a large batch of wide rows, which is seldom the only one.
-_FEWEST_SAMPLED, _FEWEST_OF_LARGE, _LARGE_CELLS = 128, 32, 1 << 21
+_FEWEST_SAMPLED, _FEWEST_OF_LARGE, _LARGE_CELLS = 128, 32, 1 << 20
 _GLANCED_ROWS, _CHUNK_CELLS = 256, 1 << 20
 
 
 class DriftWarning(UserWarning):
-    """Says that the rows given to `score` are plainly unlike the training rows."""
+    """Says that the rows given to `score` are plainly unlike the training rows.
+
+    Examples:
+        >>> import jbayes as jb, numpy as np
+        >>> y = np.arange(1000) % 2
+        >>> x = np.random.default_rng(0).normal(y[:, None], 1, (1000, 2))
+        >>> model = jb.fit(x, y, "lda", features=["age", "income"])
+        >>> import warnings
+        >>> with warnings.catch_warnings(action="ignore", category=jb.DriftWarning):
+        ...     jb.score(model, x * [1, 60]).moved
+        ('income',)
+    """
 
 
 @brief
 class Drift(NamedTuple):
     """How far some rows are from a model's training rows.
 
-    The population stability index, PSI, is the sum of (q - p) log(q / p) over a feature's bins, which hold the shares p
-    of the training rows and q of these. A feature has moved if its PSI is 0.2 or more, and its p-value is below 0.0001
-    divided by the number of features.
+    The population stability index, PSI, is the sum of `(q - p) log(q / p)` over a feature's bins, which hold the shares
+    p of the training rows and q of these. A feature has moved if its p-value is below 0.0001 divided by the number of
+    features, and its PSI is 0.2 or more, or is 1 or more among the rows outside its fullest bin.
 
     Attributes:
         n: the number of rows.
         moved: the features that have moved, the farthest first.
         features: the names of all.
-        psi, p_value: (d,) each, the second of the G-test. They are NaN for a feature that is ignored or not profiled.
+        psi: (d,), NaN for a feature that is ignored or not profiled.
+        p_value: (d,), of the G-test; NaN likewise.
         changes: the largest change in words, for up to 20 features: those that moved, and from `drift` the next too.
-        actions, action_shares: the actions, and the share of the valid rows that takes each.
-        training_action_shares: those of the training rows under the same policy; None if they are not known.
-        action_psi, actions_moved: as for a feature.
+        actions: the model's, under the policy.
+        action_shares: the share of the valid rows that takes each action.
+        training_action_shares: that of the training rows under the same policy; None if it is not known.
+        action_psi: the PSI of those shares.
+        actions_moved: whether that is 0.2 or more, with a p-value below 0.0001.
+
+    Examples:
+        >>> import jbayes as jb, numpy as np
+        >>> y = np.arange(1000) % 2
+        >>> x = np.random.default_rng(0).normal(y[:, None], 1, (1000, 2))
+        >>> model = jb.fit(x, y, "lda", features=["age", "income"])
+        >>> report = jb.drift(model, x + [0, 1])
+        >>> print(report.psi.round(1), report.actions_moved)
+        [0.  0.8] True
     """
 
     n: int
@@ -65,7 +90,11 @@ class Drift(NamedTuple):
     actions_moved: bool
 
     def notes(self) -> list[str]:
-        """What has moved, in words."""
+        """What has moved, in words.
+
+        Returns:
+            A sentence for each of up to five features, and one for the actions. It is empty if nothing has moved.
+        """
         said = [f"feature {name!r} has moved: {self.changes[name]}" for name in self.moved[:_MOST_NOTED]]
         if len(self.moved) > _MOST_NOTED:
             said.append(f"{len(self.moved) - _MOST_NOTED:,} more feature(s) have moved")
@@ -130,8 +159,11 @@ class Monitor:
             return None
         tally = self._of_sample(batch.rows, _GLANCED_ROWS)
         new, n = tally[3:].reshape(own.shares.shape) / tally[1], tally[1] ** 2 / tally[2]
-        # Most calls end here. Chance alone adds about 1 / n to the PSI for each cell.
-        if _stability(own.shares, own.n, new, n)[self._used].max(initial=0) < LEAST_PSI + new.shape[1] / n:
+        # Most calls end here. With few training rows only a large PSI is significant, and chance adds about 1 / n to
+        # it for each cell, and more to the greatest of many.
+        d, cells = new.shape
+        least = max(LEAST_PSI, 2 * math.log(d / LEVEL) / own.n) + (cells + 3 * math.log(d)) / n
+        if _stability(own.shares, own.n, new, n)[self._used].max(initial=0) < least:
             return None
         report = self.report(self.tally(batch))
         return report if report and report.moved else None
@@ -152,9 +184,10 @@ class Monitor:
         moved, changes = [], {}
         if own is not None and total and len(used):
             new = np.reshape(tally[3:], own.shares.shape) / total
-            compared = own.shares[used], own.n, new[used], n
+            compared = own.shares[used], own.n, own.folded(new, model.family.levels)[used], n
             psi[used], p_value[used] = _stability(*compared), _p_value(*compared)
-            plain = (psi >= LEAST_PSI) & (p_value < LEVEL / len(used))
+            plain = p_value < LEVEL / len(used)
+            plain[used] &= (psi[used] >= LEAST_PSI) | (_stability_of_the_rest(*compared) >= _LEAST_PSI_OF_THE_REST)
             order = used[np.lexsort((-psi[used], ~plain[used]))].tolist()
             moved, levels = [names[at] for at in order if plain[at]], model.family.levels
             for at in order[: _MOST_TOLD if tells_all else min(len(moved), _MOST_TOLD)]:
@@ -170,27 +203,32 @@ class Monitor:
         if groups is None or not self._fixed_policy:
             return new, None, np.nan, False
         check_sizes(None, groups, model.n_classes, model.n_features)
-        old = np.bincount(decisions(model, groups.logs, groups.incomplete > 0), groups.shares, len(new))
+        old = action_shares(model, groups)
         compared = old, groups.n or len(groups.shares), new, min(n, total) if total >= 1 else n
         psi = float(_stability(*compared))
         return new, old, psi, bool(groups.n and psi >= LEAST_PSI and _p_value(*compared) < LEVEL)
 
 
-def _stability(old: np.ndarray, n_old: float, new: np.ndarray, n_new: float) -> np.ndarray:
+def _stability(old: np.ndarray, n_old: Any, new: np.ndarray, n_new: Any) -> np.ndarray:
     """The PSI over the last axis. An empty cell is given half a row of the smaller sample, or a small share."""
-    least = max(0.5 / min(n_old, n_new), _LEAST_SHARE)
+    least = np.maximum(0.5 / np.minimum(n_old, n_new), _LEAST_SHARE)
     return ((new - old) * np.log(np.maximum(new, least) / np.maximum(old, least))).sum(-1).clip(0)
+
+
+def _stability_of_the_rest(old: np.ndarray, n_old: float, new: np.ndarray, n_new: float) -> np.ndarray:
+    """The PSI of the rows outside each feature's fullest training bin. It is 0 if either sample has none."""
+    rest = np.arange(old.shape[1]) != old.argmax(1)[:, None]
+    old_share, new_share = ((own * rest).sum(1, keepdims=True) + _TINY for own in (old, new))
+    return _stability(old * rest / old_share, n_old * old_share, new * rest / new_share, n_new * new_share)
 
 
 def _p_value(old: np.ndarray, n_old: float, new: np.ndarray, n_new: float) -> np.ndarray:
     """Of the G-test that both samples have the same shares."""
     both = (n_old * old + n_new * new) / (n_old + n_new)
     logs = (np.log(np.maximum(own, _TINY) / np.maximum(both, _TINY)) for own in (old, new))
-    half = (n_old * old * next(logs) + n_new * new * next(logs)).sum(-1).clip(_TINY)
+    half = (n_old * old * next(logs) + n_new * new * next(logs)).sum(-1, keepdims=True).clip(_TINY)
     # The sum of `chi_square_tail`. Compiling that, or importing SciPy's, would cost a short job a tenth more.
-    shape = np.maximum((both > _TINY).sum(-1) - 1, 1) / 2
-    tail = np.vectorize(math.erfc)(np.sqrt(half)) * (shape % 1 > 0)
-    for power in np.arange(0, shape.max() - 0.5, 0.5):
-        term = np.exp(power * np.log(half) - half - math.lgamma(power + 1))
-        tail += term * ((power < shape) & (power % 1 == shape % 1))
-    return np.minimum(tail, 1)
+    shape, powers = np.maximum((both > _TINY).sum(-1, keepdims=True) - 1, 1) / 2, np.arange(old.shape[-1]) / 2
+    terms = np.exp(powers * np.log(half) - half - [math.lgamma(power + 1) for power in powers.tolist()])
+    odd = np.reshape([math.erfc(root) for root in np.sqrt(half).ravel().tolist()], half.shape) * (shape % 1 > 0)
+    return np.minimum(odd[..., 0] + (terms * ((powers < shape) & (powers % 1 == shape % 1))).sum(-1), 1)

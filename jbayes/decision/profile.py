@@ -1,6 +1,5 @@
 """What a model remembers of its training rows."""
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,26 +48,23 @@ class Profile(NamedTuple):
         return f"Profile({', '.join(self.description())})"
 
 
-def read_profile(given: Any, n_classes: int, n_features: int) -> Profile | None:
-    if given is None or isinstance(given, Profile):
-        return given
-    try:
-        histograms, scores = (_read(kind, given, name) for name, kind in _PARTS.items())
-    except (TypeError, ValueError):
-        raise ValueError("profile must be that of a fitted model, or of one from jb.add_profile") from None
-    check_sizes(histograms, scores, n_classes, n_features)
-    return Profile(histograms, scores)
-
-
 _PARTS = {"histograms": Histograms, "scores": ScoreGroups}
 
 
-def _read(kind: Any, given: Any, name: str) -> Any:
-    if not isinstance(given, Mapping) or given.keys() - _PARTS.keys():
-        raise TypeError
-    if name not in given:
-        return None
-    *arrays, n = kind(**given[name])
+def read_profile(given: Any, n_classes: int, n_features: int) -> Profile | None:
+    """From a `Profile`, or its description."""
+    if given is None or isinstance(given, Profile):
+        return given
+    try:
+        profile = Profile(**{"histograms": None} | {name: _read(_PARTS[name], part) for name, part in given.items()})
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise ValueError("profile must be that of a fitted model, or of one from jb.add_profile") from None
+    check_sizes(*profile, n_classes, n_features)
+    return profile
+
+
+def _read(kind: Any, fields: Any) -> Any:
+    *arrays, n = kind(**fields)
     return kind(*(np.array(each, np.float64) for each in arrays), float(n))
 
 

@@ -1,16 +1,16 @@
 """Makes a model's profile from a sample of its training rows."""
 
-import dataclasses
+from typing import Any
 
 import jax
 import numpy as np
 
-from jbayes.data.batch import Batch, concatenate
 from jbayes.data.histograms import LEAST_ROWS, Histograms, effective_count
 from jbayes.data.uniform import UniformSample, spread_rows
 from jbayes.decision.classifier import Classifier
 from jbayes.decision.host import compute_on_host
 from jbayes.decision.model import Model
+from jbayes.decision.policy import incomplete_share
 from jbayes.decision.profile import Profile, ScoreGroups
 from jbayes.engine.sparse import SparseRows
 
@@ -30,109 +30,102 @@ def profiled(model: Classifier, sample: UniformSample) -> Classifier:
     """The model with a profile of these rows; as it is if they are too few."""
     if sample.n < FEWEST_ROWS:
         return model
-    batch = _rows(sample, model)
-    return model.with_profile(Profile(_histograms(model, batch), _score_groups(model, batch, sample.n)))
+    rows, weights = sample.rows(model.family.levels)
+    profile = Profile(_histograms(model, rows, weights), _score_groups(model, rows, weights, sample.n))
+    return model.replace(profile=profile)
 
 
-def _rows(sample: UniformSample, model: Model) -> Batch:
-    """One batch, as the model takes rows."""
-    parts = [
-        dataclasses.replace(own, levels=own.levels or model.family.levels) if own.categories else own
-        for own in sample.batches()
-    ]
-    bare = [Batch(own.rows, np.zeros(len(own), np.int32), (0,), own.weights) for own in parts]
-    return bare[0] if len(bare) == 1 and isinstance(bare[0].numbers, np.ndarray) else concatenate(bare)
-
-
-def _histograms(model: Model, batch: Batch) -> Histograms | None:
-    if isinstance(batch.numbers, SparseRows) or model.n_features > MOST_FEATURES:
+def _histograms(model: Model, x: np.ndarray | SparseRows, weights: np.ndarray | None) -> Histograms | None:
+    if isinstance(x, SparseRows) or model.n_features > MOST_FEATURES:
         return None
-    x, ignored = batch.numbers[:], list(model.ignored)
-    if ignored:
-        # An ignored column may hold identifiers, and changes no result.
-        x = np.array(x, np.float64)
-        x[:, ignored] = np.nan
-    found = Histograms.of(x, batch.frequencies, model.family.levels, model.missing_shares)
+    if not model.ignored:
+        return Histograms.of(x, weights, model.family.levels, model.missing_shares)
+    # An ignored column may hold identifiers, and changes no result.
+    ignored = np.isin(np.arange(model.n_features), model.ignored)
+    found = Histograms.of(np.where(ignored, np.nan, x), weights, model.family.levels, model.missing_shares)
     found.shares[ignored] = 0
     return found
 
 
-def _score_groups(model: Classifier, batch: Batch, n_rows: int) -> ScoreGroups | None:
+def _score_groups(model: Classifier, x: Any, weights: np.ndarray | None, n_rows: int) -> ScoreGroups | None:
     n_parameters = sum(map(np.size, jax.tree.leaves(model.family)))
-    most = len(batch) if isinstance(batch.numbers, SparseRows) else _MOST_PRODUCTS // max(n_parameters, 1)
-    if not 1 < model.n_classes <= MOST_CLASSES or most < min(_FEWEST_SCORED, len(batch)):
+    most = len(x) if isinstance(x, SparseRows) else _MOST_PRODUCTS // max(n_parameters, 1)
+    if not 1 < model.n_classes <= MOST_CLASSES or most < min(_FEWEST_SCORED, len(x)):
         return None
-    batch = batch if len(batch) <= most else batch.take(spread_rows(len(batch), most)[0])
-    logs, incomplete = _scores(model, batch)
-    weights = batch.frequencies
-    if not (valid := ~np.isnan(logs[:, 0])).all():
-        logs, incomplete, weights = logs[valid], incomplete[valid], weights[valid]
-    if len(logs) < LEAST_ROWS:
+    if len(x) > most:
+        x, weights = x[kept := spread_rows(len(x), most)[0]], weights if weights is None else weights[kept]
+    logs, incomplete = _scores(model, x)
+    if np.isnan(logs[0].max()):
+        valid = ~np.isnan(logs[0])
+        logs, incomplete, weights = logs[:, valid], incomplete[valid], weights if weights is None else weights[valid]
+    if (count := len(incomplete)) < LEAST_ROWS:
         return None
-    logs = np.maximum(logs, _LEAST_LOG)
-    joint = _joint(model, logs, incomplete)
-    ranked = np.sort(joint, 1)
-    rows, sizes = _groups(_actions(model, logs, joint - ranked[:, -1:]), joint, ranked, incomplete)
-    if weights[rows].sum() <= (1 - _MOST_UNGROUPED_SHARE) * weights.sum():
+    joint = _joint(model, logs := np.maximum(logs, _LEAST_LOG), incomplete)
+    by_row = joint.T.copy()
+    ranked = np.sort(by_row)
+    rows, sizes = _groups(_actions(model, logs, joint), by_row.argsort(), ranked[:, -1] - ranked[:, -2], incomplete)
+    starts = (ends := sizes.cumsum()) - sizes
+    totals = sizes if weights is None else np.add.reduceat(weights[rows], starts)
+    if (total := totals.sum()) <= (1 - _MOST_UNGROUPED_SHARE) * (count if weights is None else weights.sum()):
         return None
-    starts = sizes.cumsum() - sizes
-    totals, lacking = np.add.reduceat(weights[rows], starts), 2 * np.add.reduceat(incomplete[rows] * 1, starts) > sizes
     # A far or a heavy row could be read from a mean that it ruled. So the means leave out weights, and a group's ends.
-    inner = np.delete(rows, np.append(starts, starts + sizes - 1))
-    by_class, by_rank = (
-        np.add.reduceat(own[inner], starts - 2 * np.arange(len(sizes))) / (sizes[:, None] - 2)
-        for own in (joint, ranked)
+    lacking, both = (
+        2 * np.add.reduceat(incomplete[rows], starts) > sizes,
+        np.concatenate([by_row, ranked], 1).take(rows, 0),
     )
+    both[starts] = both[ends - 1] = 0
+    means = np.add.reduceat(both, starts) / (sizes[:, None] - 2)
     # Rows doubt between different classes, so the means are taken rank by rank.
-    typical, (scale, shift) = np.empty_like(by_rank), _terms(model, lacking)
-    typical[np.arange(len(sizes))[:, None], by_class.argsort(1)] = by_rank
-    n = effective_count(weights) * (n_rows >= _ROWS_A_PARAMETER * n_parameters)
-    return ScoreGroups((typical - shift) / scale, totals / totals.sum(), lacking.astype(np.float64), n)
+    typical, (scale, shift) = np.empty((model.n_classes, len(sizes))), _terms(model, lacking)
+    typical[means[:, : model.n_classes].argsort(), np.arange(len(sizes))[:, None]] = means[:, model.n_classes :]
+    n = effective_count(weights, count) * (n_rows >= _ROWS_A_PARAMETER * n_parameters)
+    return ScoreGroups(((typical - shift) / scale).T.copy(), totals / total, lacking.astype(np.float64), n)
 
 
-def _scores(model: Classifier, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's log-likelihoods less about their greatest, or NaN if it is invalid; and whether it lacks a feature."""
-    if dense := not isinstance(batch.numbers, SparseRows):
-        x = np.asarray(batch.numbers[:], np.float64)
-        family, x = (model.without_ignored().family, x[:, model.used]) if model.ignored else (model.family, x)
-        with np.errstate(all="ignore"):
-            if (logs := family.log_prob_on_host(x)) is not None:
-                return (logs - logs.max(0)).T, np.isnan(x).sum(1) > 0
+@np.errstate(all="ignore")
+def _scores(model: Classifier, x: Any) -> tuple[np.ndarray, np.ndarray]:
+    """(C, n) log-likelihoods less about each row's greatest, or NaN if it is invalid; and which rows lack a feature."""
+    if dense := not isinstance(x, SparseRows):
+        family, used = (model.without_ignored().family, x[:, model.used]) if model.ignored else (model.family, x)
+        if (logs := family.log_prob_on_host(used := np.asarray(used, np.float64, order="F"))) is not None:
+            return logs - logs.max(0), np.isnan(used).any(1)
     # A sparse row that lacks a value is left out, since it would have to be written out.
     plain = model.replace(priors=None, calibration=None, profile=None)
-    found = compute_on_host(plain, frozenset(["log_posterior", "n_missing"]), {"x": batch.numbers}, missing=dense)
-    return found["log_posterior"].astype(np.float64), found["n_missing"] > 0
+    found = compute_on_host(plain, frozenset(["log_posterior", "n_missing"]), {"x": x}, missing=dense)
+    return found["log_posterior"].T.astype(np.float64, order="C"), found["n_missing"] > 0
 
 
 def _groups(
-    actions: np.ndarray, joint: np.ndarray, ranked: np.ndarray, incomplete: np.ndarray
+    actions: np.ndarray, classes: np.ndarray, margins: np.ndarray, incomplete: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Rows that share an action and the likeliest class, and if there are enough the next; by their margins.
 
-    Returns the rows of one group after another, and the groups' sizes.
+    `classes` are each row's, the likeliest last. Returns the rows of one group after another, and the groups' sizes.
     """
-    n_classes, strata, classes = joint.shape[1], actions, joint.argsort(1)
-    size = max(LEAST_ROWS, len(joint) // min(_GROUPS_A_CLASS * n_classes, _MOST_GROUPED_NUMBERS // n_classes))
+    (count, n_classes), strata = classes.shape, actions
+    size = max(LEAST_ROWS, count // min(_GROUPS_A_CLASS * n_classes, _MOST_GROUPED_NUMBERS // n_classes))
     for finer, least in (classes[:, -1], LEAST_ROWS), (incomplete, LEAST_ROWS), (classes[:, -2], 4 * size):
-        # A stratum is split only into parts that are large enough, and the rest of it.
-        parts = (rest := strata * (n_classes + 1)) + finer + 1
-        parts = np.where(np.bincount(parts)[parts] >= least, parts, rest)
-        strata = (np.bincount(parts) > 0).cumsum()[parts] - 1
-    rows, counts = np.lexsort((ranked[:, -1] - ranked[:, -2], strata)), np.bincount(strata)
+        if finer is not incomplete or incomplete.any():
+            # A stratum is split only into parts that are large enough, and the rest of it.
+            counts = np.bincount(parts := strata * (n_classes + 1) + finer + 1)
+            names = np.arange(len(counts))
+            names -= (counts < least) * (names % (n_classes + 1))
+            strata = (np.bincount(names, counts) > 0).cumsum()[names][parts]
+    rows, counts = (strata - 0.5 / (1 + margins)).argsort(), np.bincount(strata)
     rows, counts = rows[(counts >= LEAST_ROWS).repeat(counts)], counts[counts >= LEAST_ROWS]
     pieces = np.maximum(counts // size, 1)
     places = np.arange(pieces.sum()) - (pieces.cumsum() - pieces).repeat(pieces)
-    return rows, (counts // pieces).repeat(pieces) + (places < (counts % pieces).repeat(pieces))
+    return rows, (counts.repeat(pieces) + places) // pieces.repeat(pieces)
 
 
-def _terms(model: Model, incomplete: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The factor and the term that make log-likelihoods the log joint probabilities, as calibrated."""
-    log_priors = np.log(np.maximum(np.asarray(model.priors, np.float64), np.finfo(float).tiny))
+def _terms(model: Model, incomplete: np.ndarray) -> tuple[Any, np.ndarray]:
+    """The factor and the term that make (C, n) log-likelihoods the log joint probabilities, as calibrated."""
+    log_priors = np.log(np.maximum(np.asarray(model.priors, np.float64), 1e-300))[:, None]
     if model.calibration is None:
-        return np.ones((1, 1)), log_priors[None]
-    pairs = zip(model.calibration.softened(), model.calibration, strict=True)
-    temperature, offsets = (np.where(incomplete[:, None], soft, whole) for soft, whole in pairs)
-    return 1 / temperature, offsets + log_priors
+        return 1.0, log_priors
+    temperature, offsets = map(np.asarray, model.calibration)
+    share = np.where(incomplete, incomplete_share(temperature), 1)
+    return share / temperature, share * offsets[:, None] + log_priors
 
 
 def _joint(model: Model, logs: np.ndarray, incomplete: np.ndarray) -> np.ndarray:
@@ -140,15 +133,15 @@ def _joint(model: Model, logs: np.ndarray, incomplete: np.ndarray) -> np.ndarray
     return logs * scale + shift
 
 
-def decisions(model: Model, logs: np.ndarray, incomplete: np.ndarray) -> np.ndarray:
-    """The actions for a few log-likelihoods. Compiling the model's own rule would cost a short job a tenth more."""
-    joint = _joint(model, logs, incomplete)
-    return _actions(model, logs, joint - joint.max(1, keepdims=True))
-
-
-def _actions(model: Model, logs: np.ndarray, log_odds: np.ndarray) -> np.ndarray:
+def _actions(model: Model, logs: np.ndarray, joint: np.ndarray) -> np.ndarray:
     loss = np.asarray(model.loss_matrix, np.float64)
-    risks = np.exp(log_odds) @ np.where(forbidden := np.isinf(loss), 0, loss).T
+    risks = np.exp(joint - joint.max(0)).T @ np.where(forbidden := np.isinf(loss), 0, loss).T
     if forbidden.any():
-        risks[(logs > _LEAST_LOG / 2) @ forbidden.T] = np.inf
+        risks[(logs > _LEAST_LOG / 2).T @ forbidden.T] = np.inf
     return risks.argmin(1)
+
+
+def action_shares(model: Model, groups: ScoreGroups) -> np.ndarray:
+    """Those of the training rows. Compiling the model's own rule would cost a short job a tenth more."""
+    actions = _actions(model, groups.logs.T, _joint(model, groups.logs.T, groups.incomplete > 0))
+    return np.bincount(actions, groups.shares, len(model.actions))

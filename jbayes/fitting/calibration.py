@@ -21,18 +21,30 @@ def calibrate(
 ) -> Classifier:
     """The model with the temperature T and offsets b of least log loss on labelled rows that it was not fitted to.
 
-    Then P(j|x) is proportional to exp(log p(x|j) / T + b[j]) P(j). The rows' class mix need not be the priors'.
-    Likelihoods stay as they are, and the calibration survives a change of priors or loss.
+        P(j|x) is proportional to exp(log p(x|j) / T + b[j]) P(j)
+
+    The rows' class mix need not be the priors'. Likelihoods stay as they are, and the calibration survives a change of
+    priors or loss.
 
     Args:
-        data: an array or a frame of 20 or more rows, with every class among them.
-        y, weights, max_missing: as for `evaluate`.
+        model: any `Classifier`. One that is calibrated already is refined.
+        data: an array or a frame.
+        y: as for `evaluate`.
+        weights: as for `evaluate`.
+        max_missing: as for `evaluate`.
 
-    >>> import jbayes as jb, numpy as np
-    >>> y = np.arange(20_000) % 2
-    >>> x = np.random.default_rng(0).normal(y, 2)[:, None]
-    >>> print(jb.calibrate(jb.Classifier(jb.Gaussian([[0], [1]], [[1]])), x, y).calibration.temperature.round())
-    4.0
+    Returns:
+        A `Classifier`, whose `calibration` holds T and b.
+
+    Raises:
+        ValueError: when there are fewer than 20 usable rows, or none of some class.
+
+    Examples:
+        >>> import jbayes as jb, numpy as np
+        >>> y = np.arange(20_000) % 2
+        >>> x = np.random.default_rng(0).normal(y, 2)[:, None]
+        >>> print(jb.calibrate(jb.Classifier(jb.Gaussian([[0], [1]], [[1]])), x, y).calibration.temperature.round())
+        4.0
     """
     return calibrate_on(model, read_batch(data, Scorer(model, max_missing=max_missing).schema, y, weights))
 

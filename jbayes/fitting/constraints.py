@@ -117,15 +117,25 @@ def _free_density(density: Any) -> tuple[Any, Build]:
 
 
 def unconstrain(model: Classifier) -> tuple[dict[str, Any], Callable[[dict[str, Any]], Classifier]]:
-    """`params, build`: a pytree for any optax optimiser, and the differentiable function from it to a model.
+    """Free parameters for a model, for a training loop of your own. Every value of them gives a valid model.
 
-    Covariances stay positive definite and probabilities stay probabilities, with zeros still zero. The loss is
-    held fixed.
+    Covariances stay positive definite and probabilities stay probabilities, with zeros still zero. The loss is held
+    fixed. A built-in density's parameters are changes from the given model, so all start at 0.
 
-    >>> import jbayes as jb
-    >>> params, build = jb.unconstrain(jb.Classifier(jb.Gaussian([[4.0], [7.0]], [[1.0]]), priors=[0.4, 0.6]))
-    >>> build(params).priors
-    array([0.4, 0.6])
+    Args:
+        model: the start.
+
+    Returns:
+        `params, build`: a pytree for any optax optimiser, and the differentiable function from it to a `Classifier`.
+
+    Raises:
+        ValueError: when the model is a stack of models.
+
+    Examples:
+        >>> import jbayes as jb
+        >>> params, build = jb.unconstrain(jb.Classifier(jb.Gaussian([[4.0], [7.0]], [[1.0]]), priors=[0.4, 0.6]))
+        >>> build(params).priors
+        array([0.4, 0.6])
     """
     check_not_stacked(model.priors, 1, "priors")
     density, build_density = _free_density(model.density)

@@ -13,13 +13,14 @@ from jbayes.arrays import AnyArray, namespace
 from jbayes.data.moments import Moments
 from jbayes.data.pixels import with_observed
 from jbayes.data.screening import FitWarning
-from jbayes.data.summary import Summarizing, Summary
+from jbayes.data.summary import Summary
 from jbayes.decision.classifier import Classifier
 from jbayes.decision.policy import Calibration
 from jbayes.decision.profiling import profiled
 from jbayes.densities.fitter import Candidate, Fitter
 from jbayes.densities.normal.rank import covariance_of
 from jbayes.densities.user import as_family
+from jbayes.fitting.groups import SummarizingGroups
 from jbayes.fitting.preparation import fit_density
 from jbayes.fitting.summarize import check_traces, fit_arguments, holds_tracers, traced_summary
 from jbayes.pytree import is_traced
@@ -37,9 +38,17 @@ class FitDetails(NamedTuple):
         counts: (C,), the rows of each class, or their total weight.
         shrinkage: (C,), how far each class's covariance was moved toward its target.
         ignored: (d,), true for the constant and redundant features, which change no output.
-        n_incomplete, n_unlabelled: the rows left out for a missing feature, or for having no label.
+        n_incomplete: the rows that were left out for a missing feature.
+        n_unlabelled: the rows that were left out for having no label.
         singular: (C,), true for the covariances that could not have been used without shrinkage.
         candidates: what "auto" tried, each with a `description` and a `log_loss`. The first is the one that it chose.
+
+    Examples:
+        >>> import jbayes as jb
+        >>> x, y = [[3.0, 1.0], [5.0, 1.0], [6.0, 1.0], [8.0, 1.0], [9.0, 1.0]], ["a", "a", "b", "b", None]
+        >>> model, details = jb.fit(x, y, "lda", details=True)
+        >>> print(details.counts, details.ignored, details.n_unlabelled)
+        [2. 2.] [False  True] 1
     """
 
     counts: AnyArray
@@ -63,6 +72,7 @@ def fit(  # type: ignore[misc]
     density: str | Fitter = AUTO,
     *,
     weights: Any = None,
+    groups: Any = None,
     observed: Any = None,
     classes: Iterable[Any] | None = None,
     features: Iterable[Any] | None = None,
@@ -87,31 +97,40 @@ def fit(  # type: ignore[misc]
 ) -> Any:
     """Fit class densities, and priors unless they are given. Rows with missing features are used too.
 
-    An option that is None has its density's default, which is given below.
+    An option that is None has its density's default. A `FitWarning` tells of any rows that were left out, features that
+    are ignored, and covariances that were singular.
 
     Args:
         x: an array (n, d) or (H, W, bands), a sparse matrix, a frame, `Moments` or a `Summary`.
-        y, weights: a value for each row, or the name of a column. Weights are frequencies.
-        observed: for an array, false for the cells, or the pixels, that are missing whatever they hold.
+        y: a label for each row, or the name of a column.
         density: "auto" chooses a density by cross-validation, and calibrates it; for traced rows and `Moments` it is
             "qda", and for a `Summary` what that was made for. Or name one: "lda" (one covariance), "qda" (one for each
             class), "naive" (independent features), "mixture", "student", "kernel", "bernoulli", "multinomial",
             "complement", "poisson", "categorical", another registered name, or a `Fitter`. Text columns are categories
             to "auto" and "naive", and 0/1 indicators to "lda", "qda", "student" and "mixture".
+        weights: a frequency for each row, or the name of a column.
+        groups: a value for each row, or the name of a column, which is then no feature. "auto" holds out rows with the
+            same value together, such as one patient's, and so is calibrated for new patients.
+        observed: for an array, false for the cells, or the pixels, that are missing whatever they hold.
         classes: the classes in order; by default the sorted labels. Traced labels need it.
         features: the frame's columns to use, or names for the array's.
         details: also return `FitDetails`, in place of a `FitWarning`.
         profile: whether the model gets the profile that `drift` needs. A small fit is quicker without.
-        priors, loss, reject_cost, actions: as for `Classifier`.
-        ddof: 1. A class's scatter is divided by its count less this; 0 gives the maximum-likelihood estimate.
-        shrinkage: "auto". The s in (1 - s) cov + s diag(pooled variances), or "ledoit-wolf". "auto" estimates
-            it, and gives 0 from four rows a feature on. Unless it is 0, constant and redundant features are ignored.
-        pooling: 0. The p in (1 - p) cov + p pooled covariance, from QDA (0) to LDA (1).
-        smoothing: 1. It is added to every count.
+        priors: as for `Classifier`; by default the class frequencies.
+        loss: as for `Classifier`.
+        reject_cost: as for `Classifier`.
+        actions: as for `Classifier`.
+        ddof: a class's scatter is divided by its count less this, 1 by default. 0 gives maximum likelihood.
+        shrinkage: the s in `(1 - s) cov + s diag(pooled variances)`, or "ledoit-wolf". The default, "auto", estimates
+            it, and gives 0 once there are 4 to 10 rows a feature. Unless it is 0, constant and redundant features are
+            ignored.
+        pooling: the p in `(1 - p) cov + p pooled covariance`, from QDA (0, the default) to LDA (1).
+        smoothing: what is added to every count, 1 by default.
         binarize: for "bernoulli", a value above this counts as 1, and any other as 0.
         categorical: for "auto" and "naive", number columns to take as categories.
-        components, starts, seed: 1 to 5, 4 and 0. A mixture's size, or the sizes among which BIC chooses for each
-            class; how many random starts each size gets; and their seed.
+        components: a mixture's size, or the sizes among which BIC chooses for each class, 1 to 5 by default.
+        starts: how many random starts each size of a mixture gets, 4 by default.
+        seed: of those starts, 0 by default.
         df: the degrees of freedom for "student"; by default fitted for each class.
         bandwidth: for "kernel"; by default Scott's rule for each class and feature.
         transform: "normal_scores" fits the density to an increasing map of each number that makes it about normal.
@@ -119,10 +138,15 @@ def fit(  # type: ignore[misc]
     Returns:
         A `Classifier`; with `details`, that and its `FitDetails`.
 
-    >>> import jbayes as jb
-    >>> model = jb.fit([[3.0], [5.0], [6.0], [8.0]], ["salmon", "salmon", "bass", "bass"], "lda")
-    >>> model.classes, model.density.cov
-    (('bass', 'salmon'), array([[2.]]))
+    Raises:
+        ValueError: when a class has no rows, a cell is infinite or outside the density's support, an option does not
+            apply to the density, or a covariance is singular with `shrinkage=0`.
+
+    Examples:
+        >>> import jbayes as jb
+        >>> model = jb.fit([[3.0], [5.0], [6.0], [8.0]], ["salmon", "salmon", "bass", "bass"], "lda")
+        >>> model.classes, model.density.cov
+        (('bass', 'salmon'), array([[2.]]))
     """
     x = with_observed(x, observed)
     if density == AUTO and (isinstance(x, Moments | Summary) or holds_tracers(x, y, weights)):
@@ -130,7 +154,7 @@ def fit(  # type: ignore[misc]
         density = getattr(x, "fitter", None) or (AUTO if getattr(x, "holds", None) == "sample" else "qda")
     fitter, policy = fit_arguments(locals())
     if isinstance(x, Moments | Summary):
-        if any(value is not None for value in (y, weights, features)):
+        if any(value is not None for value in (y, weights, groups, features)):
             raise ValueError("a summary holds its labels, weights and features already: call fit(summary, density=...)")
         summary = _checked(x, fitter, classes)
     elif y is None:
@@ -138,7 +162,7 @@ def fit(  # type: ignore[misc]
     elif holds_tracers(x, y, weights):
         summary = traced_summary(x, y, weights, classes, features, fitter)
     else:
-        summary = Summarizing(fitter.needs, features, classes, profiles=profile).on(x, y, weights)
+        summary = SummarizingGroups(fitter.needs, features, classes, profiles=profile, groups=groups).on(x, y, weights)
     model, report = fit_summary(summary, fitter, policy)
     if details:
         return model, report
@@ -197,7 +221,8 @@ def notes(model: Classifier, details: FitDetails, fitter: Fitter) -> list[str]:
         said.append(f"left out {details.n_incomplete:,} row(s) with a missing feature")
     if alike := _look_alike(model.classes):
         said.append(f"the labels {listing(alike)} look alike, and are taken as different classes")
-    for name, levels in zip(model.features or itertools.count(), model.family.levels, strict=False):
+    named = zip(model.features or itertools.count(), model.family.levels, strict=False)
+    for name, levels in named if any(model.family.levels) else ():
         if levels and (alike := _look_alike(levels)):
             said.append(f"the levels {listing(alike)} of feature {name!r} look alike, and are taken as different")
     if details.ignored.any():

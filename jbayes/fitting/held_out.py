@@ -14,12 +14,13 @@ from scipy import special
 
 from jbayes.arrays import divide
 from jbayes.data.batch import Batch
-from jbayes.data.columns import UNLABELLED, CellError, encode_labels
+from jbayes.data.columns import CellError
 from jbayes.data.summary import Summarizing, Summary
 from jbayes.decision.classifier import Classifier
 from jbayes.decision.host import compute_on_host
 from jbayes.decision.rule import INVALID
 from jbayes.decision.scoring import Scorer
+from jbayes.densities.auto.folding import numbered
 from jbayes.densities.fitter import Fitter
 from jbayes.densities.reductions import LogLikelihoods, finite_scores
 from jbayes.engine.blas import map_numpy
@@ -28,6 +29,7 @@ from jbayes.evaluation.probabilities import Reliability
 from jbayes.evaluation.report import Estimate
 from jbayes.fitting.fit import fit_summary
 from jbayes.fitting.folds import OVERLAP, Folds, resample, single_rows
+from jbayes.fitting.groups import with_groups
 from jbayes.fitting.leave_one_out import closed_form
 from jbayes.support import limits
 from jbayes.support.labels import listing
@@ -46,6 +48,12 @@ class CrossValidation(Evaluation):
         posterior: (n, C), each row's from the fits that did not see it, averaged over repeats. It is NaN for a row
             that has none. `tune` does not keep it.
         n_effective: the number of independent rows that the intervals take these rows to be worth.
+
+    Examples:
+        >>> import jbayes as jb
+        >>> report = jb.cross_validate([[0.0], [1.0], [2.0], [5.0], [3.4], [7.0]], [0, 0, 0, 1, 1, 1], "lda", folds=3)
+        >>> print(report.posterior.shape, report.n_effective)
+        (6, 2) 3.0
     """
 
     posterior: np.ndarray | None
@@ -92,9 +100,10 @@ class _Round(NamedTuple):
 
 
 class Validator:
-    """Splits a batch as `cross_validate` describes. `groups` holds a value for each row, or is None."""
+    """Splits a batch as `cross_validate` describes. `groups`, a value for each row, replace the batch's own."""
 
     def __init__(self, batch: Batch, folds: Any, repeats: int | None, seed: int, groups: Any = None) -> None:
+        batch = batch if groups is None else with_groups(batch, groups)
         self.batch, self._folds, self._seed = batch, folds, seed
         self._method = folds if isinstance(folds, str) and folds in (LEAVE_ONE_OUT, BOOTSTRAP) else None
         random = self._method == BOOTSTRAP or isinstance(folds, int | np.integer)
@@ -104,8 +113,9 @@ class Validator:
         limits.REPEATS.check(int(self.repeats), "there would be")
         if self.repeats > 1 and not random:
             raise ValueError("these folds are not random, so `repeats=` would only repeat them: leave it out")
-        self._groups: np.ndarray | None = None if groups is None else _group_codes(groups)
-        units = np.arange(len(batch)) if self._groups is None else self._groups
+        groups = None if batch.groups is None else numbered(batch.groups)
+        self._groups: np.ndarray | None = groups
+        units = np.arange(len(batch)) if groups is None else groups
         pairs = (units * len(batch.classes) + batch.codes)[batch.usable()]
         sizes = np.bincount(
             (pairs if groups is None else np.unique(pairs)) % len(batch.classes), minlength=len(batch.classes)
@@ -115,7 +125,7 @@ class Validator:
                 f"class {listing(few)} has fewer than 2 {'rows' if groups is None else 'groups'}, so none can be held "
                 "out: leave the class out"
             )
-        if self._groups is not None and np.shape(folds) == units.shape:
+        if groups is not None and np.shape(folds) == units.shape:
             fold_of = np.unique(folds, return_inverse=True)[1]
             if len(np.unique(units * len(batch) + fold_of)) > units.max() + 1:
                 raise ValueError("a group has rows in several of the given folds: give a number as `folds=`")
@@ -175,14 +185,6 @@ class Validator:
         if len(unused := np.flatnonzero(~batch.usable())):
             scores[unused] = trial.scores(whole, batch.take(unused))
         return _Round(slice(None), scores)
-
-
-def _group_codes(groups: Any) -> np.ndarray:
-    codes = encode_labels(groups, None, "groups")[0]
-    if (missing := codes == UNLABELLED).any():
-        raise CellError("the group is missing", int(missing.argmax()), "fill it in, or leave the row out")
-    # Numbered by first appearance, so that the folds do not depend on whether the names were read as text.
-    return np.argsort(np.argsort(np.unique(codes, return_index=True)[1]))[codes]
 
 
 class _Judge:

@@ -30,20 +30,31 @@ def operating_point(
 ) -> Classifier:
     """The model with thresholds under which each given rate holds on new rows like these, with 95% confidence.
 
-    Of n rows, m may pass a threshold, where m is the most for which P(Binomial(n, rate) <= m) <= 0.05. That needs
-    about 3 / rate rows, which the model was not fitted to. A later change of priors or loss moves the rates.
+    Of n rows, m may pass a threshold, where m is the most for which `P(Binomial(n, rate) <= m) <= 0.05`. A later
+    change of priors, loss or calibration moves the rates.
 
     Args:
-        data, y, max_missing: as for `evaluate`. Only `false_alarm` reads `y`; without it, all rows are of class 0.
+        model: any `Classifier`.
+        data: an array or a frame of about 3 / rate rows or more, which the model was not fitted to.
+        y: as for `evaluate`. Only `false_alarm` uses it; without it, all rows are of class 0.
         false_alarm: for two classes, the most that class 0 may be taken for class 1. It sets the loss of a miss.
         reject_rate: the most rows that may be rejected, outliers included. It sets `reject_cost`.
         outlier_rate: the most rows that may be rejected as outliers. It sets `outlier_level`.
+        max_missing: as for `evaluate`.
 
-    >>> import jbayes as jb, numpy as np
-    >>> x = np.random.default_rng(0).standard_t(2, (10_000, 1))
-    >>> detector = jb.operating_point(jb.Classifier(jb.Gaussian([[0], [1]], [[1]])), x, false_alarm=0.01)
-    >>> print(detector.decide(x).mean())
-    0.0083
+    Returns:
+        A `Classifier` with those thresholds.
+
+    Raises:
+        ValueError: when no rate is given, one is not between 0 and 1, there are too few rows for it, outliers use up
+            `reject_rate`, or `false_alarm` is given for more than two classes.
+
+    Examples:
+        >>> import jbayes as jb, numpy as np
+        >>> x = np.random.default_rng(0).standard_t(2, (10_000, 1))
+        >>> detector = jb.operating_point(jb.Classifier(jb.Gaussian([[0], [1]], [[1]])), x, false_alarm=0.01)
+        >>> print(detector.decide(x).mean())
+        0.0083
     """
     batch = read_batch(data, Scorer(model, max_missing=max_missing).schema, NO_LABELS if y is None else y)
     return set_thresholds(model, batch, y is not None, false_alarm, reject_rate, outlier_rate)

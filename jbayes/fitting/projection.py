@@ -15,23 +15,28 @@ CRITERIA = ("fisher", "error")
 
 
 def project(model: Classifier, k: int, criterion: str = "fisher") -> Classifier:
-    """A model of the same inputs that decides from k linear features z = (x - m) W, which its `transform` gives.
+    """A model of the same inputs that decides from k linear features `z = (x - m) W`, which its `transform` gives.
 
     m is the mean of the classes, and the pooled covariance of z is I. Both weigh the classes by their priors.
 
     Args:
         model: its classes must be Gaussian, perhaps of normal scores or indicators.
         k: the number of axes. Fisher has C - 1, which lose nothing if the classes share a covariance.
-        criterion: "fisher" for the W of greatest trace(W' B W), with B the covariance of the class means; or "error"
+        criterion: "fisher" for the W of greatest `trace(W' B W)`, with B the covariance of the class means; or "error"
             for the W of least p(e) that a local search finds, which also sees differences between covariances.
 
     Returns:
         A `Classifier` with a `Projected` density, and the same policy. Calibrate it again if the axes lose much.
 
-    >>> import jbayes as jb
-    >>> model = jb.Classifier(jb.Gaussian([[0, 0], [1, 0]], [[[1, 0], [0, 1]], [[1, 0], [0, 100]]]))
-    >>> print(f"{jb.bayes_error(jb.project(model, 1)):.3f}", jb.project(model, 1).transform([3, 9]))
-    0.309 [-2.5]
+    Raises:
+        ValueError: when the classes are not Gaussian or are fewer than two, the criterion has fewer than k axes, or
+            the model is traced.
+
+    Examples:
+        >>> import jbayes as jb
+        >>> model = jb.Classifier(jb.Gaussian([[0, 0], [1, 0]], [[[1, 0], [0, 1]], [[1, 0], [0, 100]]]))
+        >>> print(f"{jb.bayes_error(jb.project(model, 1)):.3f}", jb.project(model, 1).transform([3, 9]))
+        0.309 [-2.5]
     """
     check_models(model)
     if not isinstance(criterion, str) or criterion not in CRITERIA:

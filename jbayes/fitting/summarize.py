@@ -11,6 +11,7 @@ from jbayes.data.summary import Needs, Summarizing, Summary
 from jbayes.data.traced import traced_moments
 from jbayes.densities.fitter import Fitter
 from jbayes.densities.registry import choose_fitter
+from jbayes.fitting.groups import SummarizingGroups
 from jbayes.fitting.preparation import split_transform, with_transform
 from jbayes.pytree import is_traced
 
@@ -45,6 +46,7 @@ def summarize(
     density: str | Fitter = "qda",
     *,
     weights: Any = None,
+    groups: Any = None,
     features: Iterable[Any] | None = None,
     ddof: float | None = None,
     shrinkage: float | str | None = None,
@@ -59,22 +61,49 @@ def summarize(
     bandwidth: Any = None,
     transform: str | None = None,
 ) -> Summary:
-    """Summarise a batch of rows for `fit`, whose arguments these are. Add the batches' summaries, and fit the sum.
+    """Summarise a batch of rows for `fit`. Add the batches' summaries, and fit the sum.
 
     A summary holds moments and level counts. For "lda" and "qda" it also keeps the rows with a missing feature,
     condensed to a few where many lack the same features. For "mixture", "student", "kernel" and Ledoit-Wolf
-    shrinkage, or with a `transform`, it keeps all rows; and for "auto" a sample of bounded size. It remembers its
-    density and options, which `fit` uses unless it is given others.
+    shrinkage, or with a `transform`, it keeps all rows; and for "auto" a sample of bounded size.
 
-    >>> import jbayes as jb
-    >>> batches = [{"colour": ["red", "blue"], "y": [0, 1]}, {"colour": ["red", "red"], "y": [0, 1]}]
-    >>> total = sum(jb.summarize(batch, "y", "naive") for batch in batches)
-    >>> jb.fit(total, smoothing=0).density.tables[0]
-    array([[0. , 1. ],
-           [0.5, 0.5]])
+    Args:
+        x: an array, a sparse matrix or a frame.
+        y: as for `fit`.
+        density: as for `fit`.
+        weights: as for `fit`.
+        groups: as for `fit`. A group may have rows in several batches.
+        features: as for `fit`.
+        ddof: as for `fit`.
+        shrinkage: as for `fit`.
+        pooling: as for `fit`.
+        smoothing: as for `fit`.
+        binarize: as for `fit`.
+        categorical: as for `fit`.
+        components: as for `fit`.
+        starts: as for `fit`.
+        seed: as for `fit`.
+        df: as for `fit`.
+        bandwidth: as for `fit`.
+        transform: as for `fit`.
+
+    Returns:
+        A `Summary`. It remembers its density and options, which `fit` uses unless it is given others.
+
+    Raises:
+        ValueError: when a cell is infinite or outside the density's support, or an option does not apply to it.
+
+    Examples:
+        >>> import jbayes as jb
+        >>> batches = [{"colour": ["red", "blue"], "y": [0, 1]}, {"colour": ["red", "red"], "y": [0, 1]}]
+        >>> total = sum(jb.summarize(batch, "y", "naive") for batch in batches)
+        >>> jb.fit(total, smoothing=0).density.tables[0]
+        array([[0. , 1. ],
+               [0.5, 0.5]])
     """
     fitter = fit_arguments(locals())[0]
-    return dataclasses.replace(Summarizing(fitter.needs, features).on(x, y, weights), fitter=fitter)
+    summary = SummarizingGroups(fitter.needs, features, groups=groups).on(x, y, weights)
+    return dataclasses.replace(summary, fitter=fitter)
 
 
 def moments(
@@ -87,18 +116,32 @@ def moments(
     diagonal: bool = False,
     pooled: bool = False,
 ) -> Moments:
-    """The float64 moments of each class in an array or frame.
+    """The count, mean and scatter of each class in an array or frame, in float64.
 
-    `y` and `weights` (frequencies) hold a value for each row, or name columns. `features` picks a frame's
-    columns or names an array's. `diagonal` keeps only the variances, which is all that naive Bayes needs. `pooled`
-    keeps one `pooled_scatter` in place of each class's `scatter`, which is all that LDA needs.
-    Rows with no label are left out and counted, and so are rows with a missing feature unless `diagonal`. With
-    `classes` and integer labels the function traces.
+    With weights w, a class's scatter is the sum of `w (x - mean) (x - mean)'` over its rows. Rows with no label are
+    left out and counted, and so are rows with a missing feature unless `diagonal`. With `classes` and integer labels
+    the function traces.
 
-    >>> import jbayes as jb
-    >>> (jb.moments([[1.0], [2.0]], ["a", "b"]) + jb.moments([[3.0]], ["a"])).means
-    array([[2.],
-           [2.]])
+    Args:
+        x: an array (n, d) or a frame of numbers.
+        y: as for `fit`.
+        weights: as for `fit`.
+        classes: as for `fit`.
+        features: as for `fit`.
+        diagonal: keep only the scatters' diagonals, which is all that naive Bayes needs.
+        pooled: keep one `pooled_scatter` in place of each class's `scatter`, which is all that LDA needs.
+
+    Returns:
+        `Moments`, which add over batches. `fit` and `select_features` take them.
+
+    Raises:
+        ValueError: when a cell is infinite or is text, or both `diagonal` and `pooled` are set.
+
+    Examples:
+        >>> import jbayes as jb
+        >>> (jb.moments([[1.0], [2.0]], ["a", "b"]) + jb.moments([[3.0]], ["a"])).means
+        array([[2.],
+               [2.]])
     """
     if diagonal and pooled:
         raise ValueError("diagonal moments have no products to pool: pass diagonal=True or pooled=True, not both")

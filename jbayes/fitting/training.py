@@ -13,6 +13,7 @@ from jbayes.data.batch import read_batch
 from jbayes.decision.classifier import Classifier
 from jbayes.decision.rule import INVALID
 from jbayes.decision.scoring import Scorer
+from jbayes.densities.fitter import is_count
 from jbayes.engine.rows import take_rows
 from jbayes.engine.workers import spans
 from jbayes.fitting.constraints import unconstrain
@@ -36,24 +37,41 @@ def train(
     weights: Any = None,
     max_missing: float | None = None,
 ) -> tuple[Classifier, np.ndarray]:
-    """Refine the densities and priors on a labelled array or frame, in float64 minibatches.
+    """Refine a model's densities and priors by gradient descent on its decisions, in float64 minibatches.
 
     Args:
-        objective: "log_loss", the mean of -log P(y|x); or "risk", the mean loss of a softened Bayes rule, which
+        key: a JAX key, which shuffles the rows.
+        model: the start, such as a fit.
+        x: an array or a frame.
+        y: as for `evaluate`.
+        objective: "log_loss", the mean of `-log P(y|x)`; or "risk", the mean loss of a softened Bayes rule, which
             takes each action with odds inverse to its regret.
         optimizer: any optax optimiser, also one that needs the objective, as `optax.lbfgs()` does. The default is
             Adam, with a rate that decays from 0.02 to 0.
-        batch_size: the rows of a step; by default 256, or all of them for L-BFGS and line searches.
         epochs: passes over the rows; by default enough for 2,000 steps, and at most 100.
-        y, weights, max_missing: as for `evaluate`.
+        batch_size: the rows of a step; by default 256, or all of them for L-BFGS and line searches.
+        weights: as for `evaluate`.
+        max_missing: as for `evaluate`.
 
     Returns:
         The model, and the mean objective during each epoch.
+
+    Raises:
+        ValueError: when a row is not finite or is impossible under its class, the objective diverges, or "risk" meets
+            an infinite loss.
+
+    Examples:
+        >>> import jax, jbayes as jb
+        >>> x, y = [[0.0], [1.0], [2.0], [3.0], [4.0], [30.0]], [0, 0, 0, 1, 1, 1]
+        >>> start = jb.fit(x, y, "lda")
+        >>> model, history = jb.train(jax.random.key(0), start, x, y, epochs=300)
+        >>> print(start.decide(x), model.decide(x))
+        [0 0 0 0 0 1] [0 0 0 1 1 1]
     """
     if objective not in ("log_loss", "risk"):
         raise ValueError(f"objective is {objective!r}, but must be 'log_loss' or 'risk'")
-    if any(count is not None and count < 1 for count in (batch_size, epochs)):
-        raise ValueError(f"batch_size is {batch_size} and epochs {epochs}, but both must be 1 or more")
+    if any(count is not None and not is_count(count, 1) for count in (batch_size, epochs)):
+        raise ValueError(f"batch_size is {batch_size} and epochs {epochs}, but both must be whole numbers of 1 or more")
     if objective == "risk" and np.isinf(model.loss_matrix).any():
         raise ValueError("the risk objective needs finite losses: replace inf with a large number to train")
     scorer = Scorer(model, ["decision", "n_missing"], max_missing=max_missing)

@@ -8,14 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jbayes.data.batch import read_batch
-from jbayes.data.frame import Frame, is_frame, per_row
 from jbayes.data.schema import Schema
 from jbayes.decision.classifier import Classifier
 from jbayes.decision.row_policy import with_policy_columns
 from jbayes.densities.fitter import Fitter
 from jbayes.densities.registry import choose_fitter
 from jbayes.fitting.fit import fit
+from jbayes.fitting.groups import read_grouped
 from jbayes.fitting.held_out import CrossValidation, Trial, Validator
 from jbayes.fitting.summarize import OPTIONS, POLICY, fit_arguments
 from jbayes.support.labels import listing
@@ -58,25 +57,53 @@ def cross_validate(
     bandwidth: Any = None,
     transform: str | None = None,
 ) -> CrossValidation:
-    """Evaluate `fit(x, y, density, ...)` on rows that each fit did not see. Given `priors` also reweight the result.
+    """Evaluate `fit(x, y, density, ...)` on rows that each fit did not see.
 
     Every figure is what refitting by hand would give. The intervals are for the model that is fitted to all rows.
 
     Args:
+        x: an array, a sparse matrix or a frame.
+        y: as for `fit`.
+        density: as for `fit`.
         folds: a number of stratified random folds; a fold for each row; "loo", for leave-one-out; or "bootstrap",
             for the .632+ estimates of error and risk.
         repeats: how often to draw random folds (1), or the number of bootstrap samples (50).
         groups: a value for each row, or the name of a column, which is then no feature. Rows with the same value,
-            such as one patient's, are held out together.
+            such as one patient's, are held out together, also within each "auto" fit.
         fold_seed: the seed of random folds.
-        policy: as for `evaluate`. The other arguments are those of `fit`.
+        policy: as for `evaluate`.
+        weights: as for `fit`.
+        classes: as for `fit`.
+        features: as for `fit`.
+        priors: as for `fit`. They also reweight the result.
+        loss: as for `fit`.
+        reject_cost: as for `fit`.
+        actions: as for `fit`.
+        ddof: as for `fit`.
+        shrinkage: as for `fit`.
+        pooling: as for `fit`.
+        smoothing: as for `fit`.
+        binarize: as for `fit`.
+        categorical: as for `fit`.
+        components: as for `fit`.
+        starts: as for `fit`.
+        seed: as for `fit`.
+        df: as for `fit`.
+        bandwidth: as for `fit`.
+        transform: as for `fit`.
 
     Returns:
-        The report of `evaluate`, with each row's held-out `posterior`.
+        A `CrossValidation`: the report of `evaluate`, with each row's held-out `posterior`.
 
-    >>> import jbayes as jb
-    >>> jb.cross_validate([[0.0], [1.0], [2.0], [5.0], [3.4], [7.0]], [0, 0, 0, 1, 1, 1], "lda", folds="loo").n_errors
-    1
+    Raises:
+        ValueError: when a class has fewer than two rows or groups, one fold holds all of a class, a group is missing
+            or lies in several given folds, or `fit` refuses a fold.
+
+    Examples:
+        >>> import jbayes as jb
+        >>> x, y = [[0.0], [1.0], [2.0], [5.0], [3.4], [7.0]], [0, 0, 0, 1, 1, 1]
+        >>> jb.cross_validate(x, y, "lda", folds="loo").n_errors
+        1
     """
     given = dict(locals())
     return next(_validate(given, [Trial(*fit_arguments(given), policy)]))
@@ -84,18 +111,13 @@ def cross_validate(
 
 def _validate(given: Mapping[str, Any], trials: Sequence[Trial]) -> Iterator[CrossValidation]:
     """Trials that need the same of the rows, which are therefore read and summarised once."""
-    x, groups = given["x"], given["groups"]
     schema = Schema.of(given["features"], given["classes"], trials[0].fitter.needs.categorical)
-    kept = (groups,) if isinstance(groups, str) and is_frame(x) else ()
-    schema = with_policy_columns(dataclasses.replace(schema, kept=kept), trials[0].policy)
-    batch = read_batch(x, schema, given["y"], given["weights"])
+    schema = with_policy_columns(schema, trials[0].policy)
+    batch = read_grouped(given["x"], schema, given["y"], given["weights"], given["groups"])
     folds, pixels = given["folds"], batch.placement
-    if pixels is not None:
-        folds = pixels.pick(folds, "folds") if np.ndim(folds) else folds
-        groups = None if groups is None else pixels.pick(groups, "groups")
-    if groups is not None:
-        groups = batch.kept[groups] if kept else per_row(x, groups, "groups", len(batch))
-    validator = Validator(batch, folds, given["repeats"], given["fold_seed"], groups)
+    if pixels is not None and np.ndim(folds):
+        folds = pixels.pick(folds, "folds")
+    validator = Validator(batch, folds, given["repeats"], given["fold_seed"])
     step = _MOST_SCORES // (len(batch) * len(batch.classes) * validator.repeats + 1) + 1
     for first in range(0, len(trials), step):
         for report in validator.run(trials[first : first + step], given.get("criterion") not in _COUNTED):
@@ -106,7 +128,20 @@ def _validate(given: Mapping[str, Any], trials: Sequence[Trial]) -> Iterator[Cro
 
 @brief
 class Tuned(NamedTuple):
-    """The `model` fitted to all rows with the `best` options, and each trial's options and evaluation."""
+    """The result of `tune`.
+
+    Attributes:
+        model: the winner, fitted to all rows.
+        best: the options that were chosen for it.
+        trials: for each trial, its options and its `CrossValidation`.
+
+    Examples:
+        >>> import jbayes as jb
+        >>> x, y = [[0.0], [1.0], [2.0], [5.0], [3.4], [7.0]], [0, 0, 0, 1, 1, 1]
+        >>> tuned = jb.tune(x, y, "lda", grid={"shrinkage": [0, 0.5]}, folds="loo")
+        >>> [(options, report.n_errors) for options, report in tuned.trials]
+        [({'shrinkage': 0}, 1), ({'shrinkage': 0.5}, 1)]
+    """
 
     model: Classifier
     best: dict[str, Any]
@@ -148,19 +183,50 @@ def tune(
     """Choose the density and options that do best in cross-validation. Ties go to the earlier trial.
 
     Args:
+        x: as for `cross_validate`.
+        y: as for `cross_validate`.
         density: one, or a list of them to compare. Each gets the options that it reads.
         grid: the values to try for each option. The default covers shrinkage, for "qda" also pooling, and for counts
             smoothing; but no option that is given.
         criterion: "risk", "error", "log_loss" or "brier". Only with the last two do the trials' reports judge the
-            posteriors, which takes most of the time. The other arguments are those of `cross_validate`.
+            posteriors, which takes most of the time.
+        folds: as for `cross_validate`.
+        repeats: as for `cross_validate`.
+        groups: as for `cross_validate`.
+        fold_seed: as for `cross_validate`.
+        policy: as for `evaluate`. The model takes it, unless it depends on columns.
+        weights: as for `fit`.
+        classes: as for `fit`.
+        features: as for `fit`.
+        priors: as for `fit`.
+        loss: as for `fit`.
+        reject_cost: as for `fit`.
+        actions: as for `fit`.
+        ddof: as for `fit`.
+        shrinkage: as for `fit`.
+        pooling: as for `fit`.
+        smoothing: as for `fit`.
+        binarize: as for `fit`.
+        categorical: as for `fit`.
+        components: as for `fit`.
+        starts: as for `fit`.
+        seed: as for `fit`.
+        df: as for `fit`.
+        bandwidth: as for `fit`.
+        transform: as for `fit`.
 
     Returns:
-        The winner, fitted to all rows, and every trial. The model takes `policy`, unless that depends on columns.
+        A `Tuned`, with the winner fitted to all rows, and every trial.
 
-    >>> import jbayes as jb
-    >>> x, y = [[-1.0], [0.0], [0.5], [1.0], [-9.0], [-7.0], [6.0], [8.0]], [0, 0, 0, 0, 1, 1, 1, 1]
-    >>> jb.tune(x, y, ["lda", "qda"], grid={"shrinkage": [0]}, folds="loo").best
-    {'density': 'qda', 'shrinkage': 0}
+    Raises:
+        ValueError: when the criterion is unknown, the grid has an option with no values or one that no density reads,
+            there is no grid for the density, or as for `cross_validate`.
+
+    Examples:
+        >>> import jbayes as jb
+        >>> x, y = [[-1.0], [0.0], [0.5], [1.0], [-9.0], [-7.0], [6.0], [8.0]], [0, 0, 0, 0, 1, 1, 1, 1]
+        >>> jb.tune(x, y, ["lda", "qda"], grid={"shrinkage": [0]}, folds="loo").best
+        {'density': 'qda', 'shrinkage': 0}
     """
     given = dict(locals())
     if criterion not in _CRITERIA:
@@ -176,11 +242,7 @@ def tune(
     if getattr(reports[0], criterion) is None:
         raise ValueError(f"no action names a class, so there is no {criterion}: choose by 'risk'")
     best = min(range(len(trials)), key=lambda index: getattr(reports[index], criterion).value)
-    of_rows = {name: arguments[best][name] for name in ("weights", "classes", "features")}
-    if isinstance(groups, str) and of_rows["features"] is None:
-        frame = Frame(x)
-        taken = frame.taken_by([y, of_rows["weights"], groups])
-        of_rows["features"] = [frame.names[at] for at in frame.new_features(None, taken)]
+    of_rows = {name: arguments[best][name] for name in ("weights", "groups", "classes", "features")}
     fitter, own, policy = trials[best]
     model = fit(x, y, fitter, **of_rows, **own)
     if policy and not with_policy_columns(Schema(), policy).policy_columns:

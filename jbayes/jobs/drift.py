@@ -42,16 +42,29 @@ def drift(
         data: an array, a frame, or files as for `score_files`. Every row is counted, and none needs a label.
         weights: a frequency for each row, or the name of a column.
         policy: as for `score`. The training rows' actions are those of the same policy.
-        executor, on_progress, ignore, delimiter, header, decimal, encoding, missing: for files, as for `score_files`.
+        executor: as for `score_files`.
+        on_progress: as for `score_files`.
+        ignore: as for `score_files`.
+        delimiter: as for `score_files`.
+        header: as for `score_files`.
+        decimal: as for `score_files`.
+        encoding: as for `score_files`.
+        missing: as for `score_files`.
 
     Returns:
         A `Drift`, which gives the formulas. Its `moved` names the features that have plainly moved.
 
-    >>> import jbayes as jb, numpy as np
-    >>> y = np.arange(1000) % 2
-    >>> x = np.random.default_rng(0).normal(y[:, None], 1, (1000, 2))
-    >>> jb.drift(jb.fit(x, y, "lda", features=["age", "income"]), x * [1, 60]).moved
-    ('income',)
+    Raises:
+        ValueError: when the model has no profile, the profile has neither features nor actions to compare, or there
+            are no rows.
+
+    Examples:
+        >>> import jbayes as jb, numpy as np
+        >>> y = np.arange(1000) % 2
+        >>> x = np.random.default_rng(0).normal(y[:, None], 1, (1000, 2))
+        >>> model = jb.fit(x, y, "lda", features=["age", "income"])
+        >>> jb.drift(model, x * [1, 60]).moved
+        ('income',)
     """
     given, job = dict(locals()), _Drifting(model, policy)
     total, count = _run(job, given), len(job.scorer.model.actions)
@@ -83,13 +96,31 @@ def add_profile(
 ) -> Classifier:
     """The model with a profile of these rows in place of any that it has, for `drift` to compare new rows with.
 
-    The arguments are those of `drift`.
+    Args:
+        model: any `Classifier`.
+        data: as for `drift`.
+        weights: as for `drift`.
+        executor: as for `score_files`.
+        on_progress: as for `score_files`.
+        ignore: as for `score_files`.
+        delimiter: as for `score_files`.
+        header: as for `score_files`.
+        decimal: as for `score_files`.
+        encoding: as for `score_files`.
+        missing: as for `score_files`.
 
-    >>> import jbayes as jb, numpy as np
-    >>> usual = np.random.default_rng(0).normal(5, 2, (500, 1))
-    >>> fish = jb.add_profile(jb.Classifier(jb.Gaussian([[4.0], [7.0]], [[1.0]]), features=["light"]), usual)
-    >>> jb.drift(fish, usual + 3).moved
-    ('light',)
+    Returns:
+        A `Classifier` that scores as the given one does. It keeps none of the rows.
+
+    Raises:
+        ValueError: when there are fewer than 20 rows.
+
+    Examples:
+        >>> import jbayes as jb, numpy as np
+        >>> usual = np.random.default_rng(0).normal(5, 2, (500, 1))
+        >>> fish = jb.add_profile(jb.Classifier(jb.Gaussian([[4.0], [7.0]], [[1.0]]), features=["light"]), usual)
+        >>> jb.drift(fish, usual + 3).moved
+        ('light',)
     """
     given = dict(locals())
     sample = _run(_Sampling(model), given)

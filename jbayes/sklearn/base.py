@@ -40,7 +40,7 @@ class Estimator(BaseEstimator):
         return list(self.feature_names_in_) if hasattr(self, "feature_names_in_") else None
 
     def _batch(self, X: Any, y: Any, sample_weight: Any, reset: bool) -> dict[str, Any]:
-        """The arguments for `summarize` or `moments`."""
+        """The arguments for `moments`."""
         if y is None:
             raise ValueError(f"{type(self).__name__} requires y to be passed, but the target y is None")
         rows, y = self._rows(X, reset), column_or_1d(y, warn=True)

@@ -1,10 +1,11 @@
 """A scikit-learn classifier over `fit` and `score`."""
 
+import dataclasses
 import functools
 import numbers
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from sklearn.base import ClassifierMixin
@@ -12,19 +13,21 @@ from sklearn.utils import Tags, TransformerTags, check_random_state
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted, check_non_negative
 
+from jbayes.data.batch import read_batch
 from jbayes.data.columns import UNLABELLED, encode_labels
 from jbayes.data.frame import Frame
 from jbayes.data.summary import Needs, Summary
 from jbayes.decision import policy
 from jbayes.decision.classifier import Classifier
 from jbayes.decision.rule import INVALID
-from jbayes.decision.scoring import score
+from jbayes.decision.scoring import Scorer
 from jbayes.densities.fitter import Fitter
 from jbayes.densities.registry import choose_fitter
 from jbayes.engine.workers import spans
 from jbayes.fitting.fit import fit
+from jbayes.fitting.groups import SummarizingGroups
 from jbayes.fitting.preparation import with_transform
-from jbayes.fitting.summarize import OPTIONS, summarize
+from jbayes.fitting.summarize import OPTIONS
 from jbayes.sklearn.base import Estimator, require_rows
 from jbayes.sklearn.projecting import Projecting
 from jbayes.support.labels import Label, listing
@@ -36,28 +39,45 @@ class BayesClassifier(Projecting, ClassifierMixin, Estimator):
     """Fits class densities, and predicts the class of least risk. NaN is a feature that was not measured.
 
     Args:
-        density: as for `jb.fit`, and so are the options from `ddof` on. `random_state` seeds a mixture's starts.
-        feature_transform: `jb.fit`'s `transform`. Under that name scikit-learn would take this for a transformer.
+        density: as for `jb.fit`.
         priors: one for each of `classes_`, or keyed by class. By default the class frequencies.
-        loss: rows for predictions and columns for true classes, or keyed as `loss[predicted][true]`.
-        reject_cost: the loss of predicting no class.
+        loss: rows for predictions and columns for true classes, or keyed as `loss[predicted][true]`. 0-1 by default.
+        reject_cost: the loss of predicting no class. By default it never rejects.
         reject_label: what `predict` gives then. By default "reject" for text classes, and -1 for numbers.
+        ddof: as for `jb.fit`.
+        shrinkage: as for `jb.fit`.
+        pooling: as for `jb.fit`.
+        smoothing: as for `jb.fit`.
+        binarize: as for `jb.fit`.
+        categorical: as for `jb.fit`.
+        components: as for `jb.fit`.
+        starts: as for `jb.fit`.
+        df: as for `jb.fit`.
+        bandwidth: as for `jb.fit`.
+        feature_transform: `jb.fit`'s `transform`. Under that name scikit-learn would take this for a transformer.
+        random_state: seeds a mixture's starts.
         max_missing: as for `jb.score`. By default a feature that all of 1,000 or more rows lack is an error.
-        n_components, projection: the `k` and `criterion` of `jb.project` for `transform`, which "lda" and "qda" have.
-            By default it gives as many axes as Fisher has. Predictions use all the features.
+        n_components: the `k` of `jb.project`, for `transform`, which "lda" and "qda" have. By default as many axes as
+            Fisher has. Predictions use all the features.
+        projection: the `criterion` of `jb.project`.
+        profile: whether `fit` gives `model_` the profile that `jb.drift` needs. `partial_fit` never does.
 
     Attributes:
         classes_: the sorted labels.
         model_: the fitted `jb.Classifier`, over the classes that have rows.
 
-    >>> x, y = [[3.0], [5.0], [6.0], [8.0]], ["salmon", "salmon", "bass", "bass"]
-    >>> BayesClassifier("lda", reject_cost=0.2).fit(x, y).predict([[3.0], [5.5], [8.0]]).tolist()
-    ['salmon', 'reject', 'bass']
+    Examples:
+        >>> from jbayes.sklearn import BayesClassifier
+        >>> x, y = [[3.0], [5.0], [6.0], [8.0]], ["salmon", "salmon", "bass", "bass"]
+        >>> BayesClassifier("lda", reject_cost=0.2).fit(x, y).predict([[3.0], [5.5], [8.0]]).tolist()
+        ['salmon', 'reject', 'bass']
     """
 
     summary_: Any
     _fit: Callable[[Summary], Classifier]
     _declared: bool
+    # With metadata routing, the groups of the outer folds then reach the inner ones unasked.
+    __metadata_request__fit: ClassVar[dict[str, bool]] = {"groups": True}
 
     def __init__(
         self,
@@ -82,8 +102,9 @@ class BayesClassifier(Projecting, ClassifierMixin, Estimator):
         max_missing: float | None = None,
         n_components: int | None = None,
         projection: str = "fisher",
+        profile: bool = True,
     ) -> None:
-        self.n_components, self.projection = n_components, projection
+        self.n_components, self.projection, self.profile = n_components, projection, profile
         self.density, self.priors, self.loss = density, priors, loss
         self.reject_cost, self.reject_label, self.max_missing = reject_cost, reject_label, max_missing
         self.ddof, self.shrinkage, self.pooling, self.smoothing = ddof, shrinkage, pooling, smoothing
@@ -91,10 +112,23 @@ class BayesClassifier(Projecting, ClassifierMixin, Estimator):
         self.binarize, self.feature_transform = binarize, feature_transform
         self.components, self.starts, self.random_state = components, starts, random_state
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Weights are frequencies: 2 repeats a row, and 0 deletes it."""
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
+        """Fit to these rows alone.
+
+        Args:
+            X: an array, a sparse matrix or a table, of which every column is a feature.
+            y: a label for each row.
+            sample_weight: frequencies: 2 repeats a row, and 0 deletes it.
+            groups: a value for each row, as for `jb.fit`.
+
+        Returns:
+            The estimator.
+
+        Raises:
+            ValueError: when a label is missing, a parameter is wrong, or as for `jb.fit`.
+        """
         self._forget()
-        summary = self._add(X, y, None, sample_weight)
+        summary = self._add(X, y, None, sample_weight, groups, self.profile)
         try:
             self.model_ = self._fit(summary)
         except ValueError:
@@ -103,13 +137,25 @@ class BayesClassifier(Projecting, ClassifierMixin, Estimator):
         self._finished = True
         return self
 
-    def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
+    def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None, groups: Any = None) -> Self:
         """Add a batch. The model equals that of one `fit` to all batches, and is built when it is next used.
 
         For "auto" that holds until there are so many rows that each takes a sample of them.
-        `classes` lists all labels, for when early batches lack some. A class with no rows yet has probability 0.
+
+        Args:
+            X: as for `fit`.
+            y: as for `fit`.
+            classes: all labels, for when early batches lack some. A class with no rows yet has probability 0.
+            sample_weight: as for `fit`.
+            groups: as for `fit`.
+
+        Returns:
+            The estimator.
+
+        Raises:
+            ValueError: when a label is not among `classes`, or the estimator was pickled after a `fit` that needs rows.
         """
-        self._add(X, y, classes, sample_weight)
+        self._add(X, y, classes, sample_weight, groups, False)
         self.__dict__.pop("model_", None)
         self._finished = False
         return self
@@ -120,7 +166,17 @@ class BayesClassifier(Projecting, ClassifierMixin, Estimator):
         return self._fit(self.summary_)
 
     def predict(self, X: Any) -> np.ndarray:
-        """The class of least risk, or `reject_label`."""
+        """The class of least risk, or `reject_label`.
+
+        Args:
+            X: rows with the columns of those in `fit`.
+
+        Returns:
+            (n,) labels.
+
+        Raises:
+            ValueError: when a row holds infinity, or no class can produce it.
+        """
         decisions = self._score(X, "decision")
         labels = np.empty(len(decisions), self._labels.dtype)
         # NumPy widens the indices first, which costs nothing while they fit in the cache.
@@ -131,11 +187,31 @@ class BayesClassifier(Projecting, ClassifierMixin, Estimator):
         return labels
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        """P(j|x) for each of `classes_`, in float32 if X is."""
+        """The posteriors `P(j|x)`.
+
+        Args:
+            X: rows with the columns of those in `fit`.
+
+        Returns:
+            (n, C) in the order of `classes_`, in float32 if X is.
+
+        Raises:
+            ValueError: when a row holds infinity, or no class can produce it.
+        """
         return self._by_class(X, "posterior", 0.0)
 
     def predict_log_proba(self, X: Any) -> np.ndarray:
-        """log P(j|x), with no floor."""
+        """`log P(j|x)`, with no floor.
+
+        Args:
+            X: rows with the columns of those in `fit`.
+
+        Returns:
+            (n, C) in the order of `classes_`.
+
+        Raises:
+            ValueError: when a row holds infinity, or no class can produce it.
+        """
         logs = self._by_class(X, "log_posterior", -np.inf)
         # scikit-learn requires 0 where `predict_proba` rounds to 1.
         logs *= logs < -np.finfo(logs.dtype).eps
@@ -143,12 +219,24 @@ class BayesClassifier(Projecting, ClassifierMixin, Estimator):
 
     @available_if(lambda self: not self._takes_counts())
     def decision_function(self, X: Any) -> np.ndarray:
-        """log P(j|x), or for two classes the log odds of `classes_[1]`. The loss plays no part."""
+        """The log posteriors, in which the loss plays no part. Count densities have no such method.
+
+        Args:
+            X: rows with the columns of those in `fit`.
+
+        Returns:
+            (n, C); or for two classes (n,), the log odds of `classes_[1]`.
+
+        Raises:
+            ValueError: when a row holds infinity, or no class can produce it.
+        """
         logs = self._by_class(X, "log_posterior", -np.inf)
         return logs[:, 1] - logs[:, 0] if logs.shape[1] == 2 else logs
 
     def _score(self, X: Any, output: str) -> np.ndarray:
-        return getattr(score(self.model_, self._rows(X), [output], max_missing=self.max_missing), output)
+        # `jb.score` would warn of drift at the rows that scikit-learn makes up, as for partial dependence.
+        scorer = Scorer(self.model_, [output], max_missing=self.max_missing)
+        return getattr(scorer.run(read_batch(self._rows(X), scorer.schema)), output)
 
     def _by_class(self, X: Any, output: str, unseen: float) -> np.ndarray:
         values = self._score(X, output)
@@ -160,7 +248,7 @@ class BayesClassifier(Projecting, ClassifierMixin, Estimator):
         widened[:, np.isin(self.classes_, self.model_.classes)] = values
         return widened
 
-    def _add(self, X: Any, y: Any, declared: Any, sample_weight: Any) -> Summary:
+    def _add(self, X: Any, y: Any, declared: Any, sample_weight: Any, groups: Any, profiles: bool) -> Summary:
         first = not self.__sklearn_is_fitted__()
         if not first and self.summary_ is None:
             raise ValueError(
@@ -175,10 +263,13 @@ class BayesClassifier(Projecting, ClassifierMixin, Estimator):
             fitter = choose_fitter(fitter, {"seed": _seed(self.random_state)})
         fitter = with_transform(fitter, self.feature_transform)
         rule = _Rule(classes, self.priors, self.loss, self.reject_cost, self.reject_label)
-        summary = summarize(**batch, density=fitter)
+        groups = None if groups is None else np.asarray(groups)
+        job = SummarizingGroups(fitter.needs, batch["features"], profiles=profiles, groups=groups)
+        summary = job.on(batch["x"], batch["y"], batch["weights"])
         summary = summary if first else self.summary_ + summary
         self._fit = functools.partial(rule.fit, fitter)
-        self.classes_, self._labels, self.summary_ = classes, rule.labels, summary
+        self.classes_, self._labels = classes, rule.labels
+        self.summary_ = dataclasses.replace(summary, fitter=fitter, profiled=None)
         self._declared = declared is not None or (not first and self._declared)
         return summary
 

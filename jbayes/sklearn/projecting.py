@@ -34,7 +34,17 @@ class Projecting(ClassNamePrefixFeaturesOutMixin, TransformerMixin):
         return model.derived(("projected", k, criterion), find)
 
     def transform(self, X: Any) -> np.ndarray:
-        """Each row's place along `n_components` axes, as `jb.project` finds them. With NaN it is the expected place."""
+        """Each row's place along the axes that `jb.project` finds. With NaN it is the expected place.
+
+        Args:
+            X: rows with the columns of those in `fit`.
+
+        Returns:
+            (n, `n_components`).
+
+        Raises:
+            ValueError: when a row holds infinity, or there are fewer axes than `n_components`.
+        """
         axes, schema = self._axes(), Scorer(self.model_, max_missing=self.max_missing).schema
         places = axes.of_batch(read_batch(self._rows(X), schema))
         if (invalid := np.isnan(places[:, 0])).any():
@@ -42,7 +52,16 @@ class Projecting(ClassNamePrefixFeaturesOutMixin, TransformerMixin):
         return places
 
     def fit_transform(self, X: Any, y: Any = None, **arguments: Any) -> np.ndarray:
-        """`fit`, and then `transform`."""
+        """`fit`, and then `transform`.
+
+        Args:
+            X: as for `fit`.
+            y: as for `fit`.
+            **arguments: the others of `fit`.
+
+        Returns:
+            (n, `n_components`).
+        """
         return super().fit_transform(X, y, **arguments)
 
     @property

@@ -27,16 +27,27 @@ from jbayes.support.labels import feature_indices, listing
 
 
 class SNRSelector(SelectorMixin, Estimator):
-    """Keeps the k features that together separate the classes best. The options are those of `jb.select_features`.
+    """Keeps the k features that together separate the classes best.
 
     Features that most rows lack are left out of the search, and then rows with NaN. Those pass through `transform`.
+
+    Args:
+        k: how many features to keep.
+        criterion: as for `jb.select_features`.
+        include: as for `jb.select_features`.
+        exclude: as for `jb.select_features`.
+        groups: as for `jb.select_features`.
+        method: as for `jb.select_features`.
+        time_limit: as for `jb.select_features`. A search that it stops gives a `ConvergenceWarning`.
 
     Attributes:
         selection_: the search's result, with the score and whether it is proven best.
 
-    >>> x = [[0, 0, 0], [1, 1.1, 3], [2, 1.9, 1], [1, 0, 2], [2, 1.2, 4], [3, 1.9, 3]]
-    >>> SNRSelector(k=2).fit(x, [0, 0, 0, 1, 1, 1]).get_support(indices=True).tolist()
-    [0, 1]
+    Examples:
+        >>> from jbayes.sklearn import SNRSelector
+        >>> x = [[0, 0, 0], [1, 1.1, 3], [2, 1.9, 1], [1, 0, 2], [2, 1.2, 4], [3, 1.9, 3]]
+        >>> SNRSelector(k=2).fit(x, [0, 0, 0, 1, 1, 1]).get_support(indices=True).tolist()
+        [0, 1]
     """
 
     summary_: Any
@@ -62,7 +73,19 @@ class SNRSelector(SelectorMixin, Estimator):
         self.time_limit = time_limit
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Weights are frequencies: 2 repeats a row, and 0 deletes it."""
+        """Search on these rows alone.
+
+        Args:
+            X: an array, a sparse matrix or a table, of which every column is a feature.
+            y: a label for each row.
+            sample_weight: frequencies: 2 repeats a row, and 0 deletes it.
+
+        Returns:
+            The selector.
+
+        Raises:
+            ValueError: when k is more than the features, y has one class, or as for `jb.select_features`.
+        """
         self._forget()
         self.partial_fit(X, y, sample_weight)
         try:
@@ -74,7 +97,19 @@ class SNRSelector(SelectorMixin, Estimator):
         return self
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Add a batch. The search runs on all batches, when its result is next used."""
+        """Add a batch. The search runs on all batches, when its result is next used.
+
+        Args:
+            X: as for `fit`.
+            y: as for `fit`.
+            sample_weight: as for `fit`.
+
+        Returns:
+            The selector.
+
+        Raises:
+            ValueError: when k is more than the features, or the selector was pickled after a `fit` that needs rows.
+        """
         first = not self.__sklearn_is_fitted__()
         if not first and self.summary_ is None:
             raise ValueError(

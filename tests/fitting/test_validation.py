@@ -66,6 +66,15 @@ def test_shifted_priors_are_the_fixed_point_of_em():
     assert_allclose(jb.adapt_priors(model.replace(priors=[1, 0, 0]), x).priors, adapted.priors, atol=1e-6)
 
 
+@pytest.mark.parametrize(("n_classes", "gap"), [(3, 2.0), (30, 0.5)])
+def test_shifted_priors_are_most_likely_where_some_classes_are_absent(n_classes, gap):
+    model = jb.Classifier(jb.Gaussian(gap * np.eye(n_classes), np.eye(n_classes)))
+    x = draw(model.replace(priors=np.r_[0.3, 0.7, np.zeros(n_classes - 2)]), 500)[0]
+    adapted = jb.adapt_priors(model, x)
+    # No class would gain in a step of EM.
+    assert (answers(adapted, x)["posterior"].mean(0) / adapted.priors).max() < 1 + 1e-6
+
+
 def skewed(seed, n):
     """Far from normal, with redundant features."""
     rng = np.random.default_rng(seed)

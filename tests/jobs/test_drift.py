@@ -46,7 +46,7 @@ def shares_of(model, rows):
 
 def test_the_figures_follow_their_formulas(model):
     report, edges = jb.drift(model, new := NEW.assign(income=NEW.income * 1.1)), model.profile.histograms.marks[0]
-    counts = np.array([np.bincount(np.searchsorted(edges, own.income), minlength=14) for own in (OLD, new)])
+    counts = np.array([np.bincount(np.searchsorted(edges, own.income).clip(1, 12)) for own in (OLD, new)])
     p, q = (counts := counts[:, counts.all(0)]) / [[len(OLD)], [len(new)]]
     assert_allclose(report.psi[0], ((q - p) * np.log(q / p)).sum(), 1e-9)
     assert_allclose(report.p_value[0], stats.chi2_contingency(counts, lambda_="log-likelihood").pvalue, 1e-6)
@@ -74,6 +74,16 @@ def test_the_feature_that_moved_is_named(model, name, values, told):
     report = jb.drift(model, NEW.assign(**{name: values}))
     assert report.moved == (name,)
     assert told in report.notes()[0]
+
+
+@pytest.mark.parametrize(("n", "rate", "value"), [(300, 0.6, 1), (6000, 0.6, 1), (6000, 0.01, 60)])
+def test_a_rare_flag_that_changes_its_rate_or_its_value(n, rate, value):
+    def rows(n, rate, value):
+        return np.c_[np.random.default_rng(n).normal(size=n), value * (np.arange(n) < rate * n)]
+
+    fitted = jb.fit(rows(n, 0.01, 1), np.arange(n) % 2, "lda")
+    assert jb.drift(fitted, rows(5000, rate, value)).moved == ("x1",)
+    assert jb.drift(fitted, rows(100_000, 0.02, 1)).moved == ()
 
 
 def test_other_forms_of_the_same_rows_have_not_moved(model):
@@ -111,11 +121,25 @@ def test_no_bin_or_edge_belongs_to_a_few_rows(n):
     plain = rng.normal(size=(n, 500))
     tied = np.where(plain < rng.normal(size=500), 0.0123456, plain)
     x = np.hstack([1e9 + rng.random(plain.shape), 1 / plain, tied, np.where(plain < plain[0], np.nan, plain)])
-    marks, shares, _ = Histograms.of(x, np.ones(n), levels := (None,) * 2000, None)
-    assert_allclose(shares * n, counts := Binning(marks, levels).count(x))
+    marks, shares, _ = found = Histograms.of(x, None, levels := (None,) * 2000, None)
+    counts = (shares * n).round()
+    assert_allclose(found.folded(Binning(marks, levels).count(x) / n, levels), shares, atol=1e-12)
+    assert_allclose(Histograms.of(x, np.ones(n), levels, None).shares, shares, atol=1e-12)
     assert not np.isin(counts[marks[:, 0] < np.inf, :-1], [1, 2, 3, 4]).any()
     assert not np.isin(marks[500:], x[:, 500:]).any()
     assert (counts[:1000] > 0).sum(1).min() >= 2
+
+
+@pytest.mark.parametrize("d", [3, 300])
+@pytest.mark.parametrize("weighted", [False, True])
+def test_rows_are_counted_in_their_cells(d, weighted):
+    rng, levels = np.random.default_rng(0), ((0, 1, 2), *[None] * (d - 1))
+    x, weights = np.c_[rng.integers(3, size=600), rng.normal(size=(600, d - 1))], rng.random(600) if weighted else None
+    x[rng.random(x.shape) < 0.1], marks = np.nan, np.tile(np.arange(-6, 7) / 4, (d, 1))
+    marks[0] = 2, 0, *[np.inf] * 11
+    cells = np.c_[np.select([x[:, 0] == 2, x[:, 0] == 0], [0, 1], 13), np.searchsorted(marks[1], x[:, 1:])]
+    expected = [np.bincount(own, weights, 15) for own in np.where(np.isnan(x), 14, cells).T]
+    assert_allclose(Binning(marks, levels).count(x, weights), expected, atol=1e-9)
 
 
 def test_a_fitted_model_holds_no_rows():
@@ -141,11 +165,8 @@ def test_no_far_or_heavy_row_can_be_read_from_the_actions():
 
 @pytest.mark.parametrize("density", ["lda", "qda", "naive"])
 def test_a_plain_fit_compiles_nothing(density, monkeypatch):
-    rows = (
-        OLD[:500].assign(rate=OLD.rate.where(OLD.index % 7 > 0))
-        if density == "naive"
-        else OLD[:500].drop(columns="home")
-    )
+    rows = OLD[:500].drop(columns=[] if density == "naive" else "home")
+    rows = rows if density == "lda" else rows.assign(rate=rows.rate.where(rows.index % 7 > 0))
     with monkeypatch.context() as patch:
         patch.delattr("jbayes.decision.profiling.compute_on_host")
         fitted = jb.fit(rows, "bad", density, reject_cost=0.2)

@@ -116,6 +116,14 @@ def test_a_pickle_after_fit_holds_no_training_row():
         pickle.loads(stored).partial_fit(X, Y)
 
 
+def test_a_fit_has_a_profile_and_keeps_no_rows_for_it():
+    fitted = pickle.loads(stored := pickle.dumps(BayesClassifier("lda").fit(X + np.pi, Y)))
+    assert (X[0] + np.pi).tobytes() not in stored
+    assert jb.drift(fitted.model_, X * [1, 1, 1, 60] + np.pi).moved == ("x3",)
+    assert len(fitted.predict(np.tile(60 * X, (10, 1)))) == 1500
+    assert fitted.partial_fit(X, Y).model_.profile is None
+
+
 def test_text_columns_in_naive_bayes():
     frame = pd.DataFrame({"colour": ["red", "red", "red", "blue", "blue", "red"]})
     for data in (frame, frame.to_numpy(object), frame.to_numpy().tolist()):

@@ -4,23 +4,22 @@ The log odds of the classes are a sum of tables, each over the cells of one feat
 forest, so the sum is the log ratio of class densities that are trees.
 """
 
-import copy
 from typing import Any, NamedTuple
 
 import numpy as np
 import scipy
 
+from jbayes.densities.auto.coding import Cells, with_outer_edges
 from jbayes.densities.auto.table import Built, Table, View, one_hot
 from jbayes.densities.auto.tempering import Tempered
 from jbayes.densities.auto.tilting import tilt
-from jbayes.densities.normal_scores import steps_up
 from jbayes.densities.transformed import Transformed
 from jbayes.densities.transforms import Bins
 from jbayes.densities.tree import CategoricalTree, Forest
 
 # From so many rows on: a feature's cells, and the groups into which they merge where it is one of a pair.
 _SIZES = {20_000: (128, 32), 5000: (128, 16), 1500: (32, 16), 0: (32, 8)}
-MOST_FEATURES, _MOST_PAIRED = 128, 24
+_MOST_PAIRED = 24
 # Pairs are sought in what the single features leave after this many rounds, on at most so many rows and classes.
 _PAIRING_ROUND, _PAIRING_ROWS, _PAIRING_CLASSES = 12, 8000, 6
 # A pair has more ways to fit noise, so its gain counts for less.
@@ -31,62 +30,6 @@ _RATE, _MOMENTUM, _RIDGE = 0.5, 0.5, 5.0
 _ROUNDS_PER_HESSIAN = 4
 _LEADING_SHARE = 0.9
 _SUMMED_ROWS = 256
-# The outer bins reach past the least and greatest values by this share of their width, or by room for so many rows.
-_OVERHANG, _OVERHANG_ROWS = 0.1, 3
-
-
-def _edges(column: np.ndarray, bins: int) -> np.ndarray:
-    """Between the values of a sorted column, at its quantiles. Bins that ties would waste go to the other values."""
-    column = column[~np.isnan(column)]
-    firsts = np.flatnonzero(steps_up(column, column[-1] - column[0])) if len(column) else np.zeros(0, int)
-    above = np.arange(1, len(firsts))
-    if len(firsts) > bins:
-        above = np.unique(np.searchsorted(firsts, np.arange(1, bins) * len(column) // bins, "right") - 1)
-        spare = bins - len(above)
-        above = np.setdiff1d(np.r_[above, np.arange(1, spare) * len(firsts) // spare], 0)
-    low, high = column[firsts[above] - 1], column[firsts[above]]
-    return np.maximum(low / 2 + high / 2, np.nextafter(low, high))
-
-
-def _relevant(table: Table, view: View) -> np.ndarray:
-    """The features whose classes differ most, in mean or spread, or in their levels."""
-    n_features = table.numbers.shape[1] + len(table.sizes)
-    if n_features <= MOST_FEATURES:
-        return np.arange(n_features)
-    members = table.members()
-    shares = table.class_weights()[:, None] / table.weights.sum()
-
-    def chi_squared(sums: np.ndarray, squares: np.ndarray) -> np.ndarray:
-        spread = squares - sums.sum(0) ** 2 / table.weights.sum()
-        return ((sums - shares * sums.sum(0)) ** 2 / shares).sum(0) / (spread + 1e-6)
-
-    x = np.clip(np.nan_to_num(view(table).numbers), -3, 3)
-    gains = [np.maximum(*(chi_squared(members @ own, table.weights @ own**2) for own in (x, abs(x))))]
-    if table.sizes:
-        counts = (members @ one_hot(table.codes, table.sizes)).toarray()
-        gains.append(np.maximum.reduceat(chi_squared(counts, counts.sum(0)), np.cumsum([0, *table.sizes[:-1]])))
-    return np.sort(np.argsort(-np.concatenate(gains), kind="stable")[:MOST_FEATURES])
-
-
-class Cells:
-    """Codes the relevant features, numbers first: each value by its bin or its level's rank, and a hole as `size`."""
-
-    def __init__(self, table: Table, view: View, size: int) -> None:
-        d, self.size, self.features = table.numbers.shape[1], size, _relevant(table, view)
-        self.numbers, self.texts = self.features[self.features < d], self.features[self.features >= d] - d
-        self.edges = [_edges(column, size) for column in np.sort(table.numbers.T[self.numbers])]
-        self.ranks = []
-        for i in self.texts:
-            counts = np.bincount(table.codes[:, i] + 1, table.weights, table.sizes[i] + 1)[1:]
-            self.ranks.append(np.minimum(np.argsort(np.argsort(-counts, kind="stable")), size - 1))
-
-    def __call__(self, table: Table) -> np.ndarray:
-        cells = np.empty((len(self.features), len(table.y)), np.int32)
-        for out, edges, column in zip(cells, self.edges, table.numbers.T[self.numbers], strict=False):
-            out[:] = np.where(np.isnan(column), self.size, np.searchsorted(edges, column, "right"))
-        for out, ranks, column in zip(cells[len(self.edges) :], self.ranks, table.codes.T[self.texts], strict=True):
-            out[:] = np.append(ranks, self.size)[column]
-        return cells.T
 
 
 def _shares(cells: np.ndarray, weights: np.ndarray, size: int) -> np.ndarray:
@@ -163,12 +106,8 @@ class Booster:
         self.last: tuple[np.ndarray, np.ndarray] | None = None
 
     def __str__(self) -> str:
-        return (
-            f"{'tree-dependent' if self.pairs else 'independent'} bins and categories, {self.rounds} rounds of boosting"
-        )
-
-    def state(self) -> "Booster":
-        return copy.copy(self)
+        kind = "tree-dependent" if self.pairs else "independent"
+        return f"{kind} bins and categories, {self.rounds} rounds of boosting"
 
     def _design(self, cells: np.ndarray) -> "scipy.sparse.csr_array":
         sizes = (self.coder.size + 1,) * cells.shape[1]
@@ -182,9 +121,8 @@ class Booster:
         """Values for the design's columns as (features, classes, cells) and (pairs, classes, groups, groups)."""
         n_features, _, size = self.learners.shape
         singles, pairs, k = values[: n_features * size], values[n_features * size :], values.shape[1]
-        return singles.reshape(-1, size, k).mT, np.moveaxis(
-            pairs.reshape(-1, self.n_groups + 1, self.n_groups + 1, k), 3, 1
-        )
+        side = self.n_groups + 1
+        return singles.reshape(-1, size, k).mT, np.moveaxis(pairs.reshape(-1, side, side, k), 3, 1)
 
     def scores(self, new: Table) -> np.ndarray:
         """(C, n) log-likelihoods up to a constant."""
@@ -260,12 +198,10 @@ class Booster:
 
     def groups(self) -> np.ndarray:
         """(features, cells): the group of each cell. A hole keeps a group of its own."""
-        by_quantile = np.minimum((self.shares.cumsum(1) - self.shares / 2) * self.n_groups, self.n_groups - 1).astype(
-            int
-        )
+        by_quantile = np.minimum((self.shares.cumsum(1) - self.shares / 2) * self.n_groups, self.n_groups - 1)
         counts = [len(edges) + 1 for edges in self.coder.edges] + [0] * len(self.coder.ranks)
         in_order = np.minimum(np.arange(self.coder.size), self.n_groups - 1)
-        groups = np.where(np.array(counts)[:, None] > self.n_groups, by_quantile, in_order)
+        groups = np.where(np.array(counts)[:, None] > self.n_groups, by_quantile.astype(int), in_order)
         return np.pad(groups, ((0, 0), (0, 1)), constant_values=self.n_groups)
 
     def _add_pairs(self, gradients: np.ndarray, hessians: np.ndarray) -> None:
@@ -349,17 +285,8 @@ class Booster:
         for i, own in enumerate(levels):
             column = self.table.numbers[:, self.coder.numbers[i]]
             inner = self.coder.edges[i][np.diff(own) > 0]
-            edges.append(_with_outer_edges(inner, column[~np.isnan(column)]))
+            edges.append(with_outer_edges(inner, column[~np.isnan(column)]))
             shares.append(np.bincount(own, self.shares[i, : len(own)]) / self.shares[i, : len(own)].sum())
         nothing: list[Any] = [()] * len(self.coder.texts)
         density = Transformed(tree, Bins(edges + nothing, shares + nothing)) if levels else tree
         return Built(density, 1.0, tempered.offsets + constants, self.coder.features)
-
-
-def _with_outer_edges(inner: np.ndarray, values: np.ndarray) -> np.ndarray:
-    low, high = (values.min(), values.max()) if len(values) else (0.0, 0.0)
-    first, last = inner[[0, -1]] if len(inner) else (high + (low == high), low - (low == high))
-    counts = np.maximum([(values < first).sum(), (values >= last).sum()], 1)
-    below, above = np.maximum(_OVERHANG, _OVERHANG_ROWS / counts)
-    outer = np.nextafter([low - below * (first - low), high + above * (high - last)], [-np.inf, np.inf])
-    return np.r_[outer[0], inner, outer[1]]

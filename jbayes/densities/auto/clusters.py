@@ -13,6 +13,7 @@ from jbayes.densities.gaussian import Gaussian
 from jbayes.densities.general_mixture import Mixture
 from jbayes.densities.independent import Independent
 from jbayes.densities.low_rank import LowRankGaussian
+from jbayes.densities.normal.em import measure_rows
 from jbayes.densities.student import StudentT
 from jbayes.densities.transformed import Transformed
 
@@ -211,8 +212,8 @@ class Clusters:
         """As `scores`, with the holes integrated out unless that would take too long."""
         if len(self.units) > holes.MOST_REGRESSED or not np.isnan(new.numbers).any():
             return self.scores(new, [shape])[shape]
-        squared, log_dets = holes.marginal_distances(new.numbers / self.units, self.means, self.covariances(shape))
-        return self._by_class(self._constants(new) - log_dets / 2, squared, (~np.isnan(new.numbers)).sum(1), shape.df)
+        squared, normalisers = measure_rows(new.numbers / self.units, self.means, self.covariances(shape))
+        return self._by_class(self._constants(new) + normalisers, squared, (~np.isnan(new.numbers)).sum(1), shape.df)
 
     def density(self, shape: Shape, view: View) -> Any:
         """Of the numbers as they were before `view`, and then the categories."""

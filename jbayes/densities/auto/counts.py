@@ -5,6 +5,8 @@ calibrated at about its full size, and the winner is fitted to every row.
 """
 
 import dataclasses
+import itertools
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,8 +16,8 @@ from jbayes.data.batch import Batch
 from jbayes.data.counting import MISSING, VALUES, Counting, CountSummary, row_keys
 from jbayes.data.sample import RowSample
 from jbayes.data.summary import Needs, Summarizing, Summary
-from jbayes.densities.auto.table import FOLDS
-from jbayes.densities.auto.tempering import MOST_OFFSETS, Tempered, temper
+from jbayes.densities.auto.folding import FOLDS, dealt, separable
+from jbayes.densities.auto.tempering import MOST_OFFSETS, Tempered, temper, with_priors
 from jbayes.densities.bernoulli import BernoulliFitter
 from jbayes.densities.complement import ComplementFitter
 from jbayes.densities.counts import CountFitter, Totals
@@ -79,7 +81,7 @@ class _Fold(NamedTuple):
         taken: Any = Counting(COUNTING.keys)(held_out)
         assert isinstance(held_out.numbers, SparseRows)
         tables = {}
-        for key in summary.sums.tables:
+        for key in taken.sums.tables:
             left = (summary.table(key) - taken.table(key))[:, columns]
             # What is left of a sum that was taken away whole is rounding.
             left.data *= left.data > 1e-9 * left.data.max(initial=0) / summary.moments.counts.sum()
@@ -96,15 +98,17 @@ class _Fold(NamedTuple):
 
 
 def _held_out(batch: Batch) -> list[np.ndarray]:
-    """The rows of some stratified folds. Copies of a row stay together, and a class's only row is never held out."""
+    """The rows of some stratified folds. Groups stay together, or else the copies of a row do."""
     assert isinstance(batch.numbers, SparseRows)
-    distinct, which = np.unique(np.c_[batch.codes, row_keys(batch.numbers.matrix)], axis=0, return_inverse=True)
-    classes, which = distinct[:, 0].astype(int), which.ravel()
-    most = max(_MOST_SCORES // len(batch.classes), _LEAST_HELD_OUT)
-    count = max(FOLDS, -(-len(distinct) // most))
-    fold = np.where(np.bincount(classes)[classes] > 1, np.arange(len(distinct)) % count, -1)[which]
-    wanted = -(-min(_ENOUGH_HELD_OUT, most) * count // len(distinct))
-    return [rows for index in range(min(count, wanted)) if len(rows := np.flatnonzero(fold == index))]
+    if batch.groups is None:
+        groups = np.unique(np.c_[batch.codes, row_keys(batch.numbers.matrix)], axis=0, return_inverse=True)[1].ravel()
+    else:
+        groups = separable(batch.codes, batch.groups)
+    n_groups, most = groups.max() + 1, max(_MOST_SCORES // len(batch.classes), _LEAST_HELD_OUT)
+    n_rows = n_groups if batch.groups is None else len(batch)
+    count = max(FOLDS, math.ceil(n_rows / most))
+    wanted = math.ceil(min(_ENOUGH_HELD_OUT * count / n_groups, most * count / n_rows))
+    return [np.flatnonzero(held) for held in itertools.islice(dealt(batch.codes, groups, count), wanted)]
 
 
 class _Search:
@@ -115,8 +119,7 @@ class _Search:
         self.folds, self.priors = folds, summary.moments.counts / summary.moments.counts.sum()
         self.y = np.concatenate([fold.held_out.codes for fold in folds])
         weights = np.concatenate([fold.held_out.frequencies for fold in folds]) / unit
-        # A sample keeps more than its share of the small classes.
-        self.weights = weights * weights.sum() * self.priors[self.y] / np.bincount(self.y, weights)[self.y]
+        self.weights = with_priors(weights, self.y, self.priors)
 
     def tempered(self, fitter: CountFitter, fully: bool = False) -> Tempered:
         scores, offsets = np.hstack([fold.scores(fitter) for fold in self.folds]), len(self.priors) <= MOST_OFFSETS
@@ -159,7 +162,9 @@ def choose_counts(summary: CountSummary) -> Fitted:
         plain = MultinomialFitter()
         return plain.fit(summary)._replace(candidates=(Candidate(_describe(plain), float("nan")),))
     unit = 10.0 ** round(np.log10(batch.frequencies.mean()))
-    ranked = _ranked(summary, [_Fold.of(summary, batch.take(rows), columns) for rows in held_out], unit)
+    # The sums of all rows would keep those of a held-out group that the sample lacks.
+    whole: Any = summary if batch.groups is None else Counting(COUNTING.keys)(batch)
+    ranked = _ranked(summary, [_Fold.of(whole, batch.take(rows), columns) for rows in held_out], unit)
     (_, sharpness, offsets), best = ranked[0]
     return best.fit(summary)._replace(
         calibration=(1 / sharpness, offsets - offsets.mean()),

@@ -82,7 +82,7 @@ def _table(batch: Batch) -> Table:
         column[:] = np.append(present.cumsum() - 1, -1)[own]
         levels.append(tuple(seen[index] for index in np.flatnonzero(present)))
     numbers = np.asarray(batch.numbers, np.float64)
-    return Table(numbers, codes, tuple(levels), batch.codes, batch.frequencies, len(batch.classes))
+    return Table(numbers, codes, tuple(levels), batch.codes, batch.frequencies, len(batch.classes), batch.groups)
 
 
 def _varying(numbers: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Holes in normal rows: filling them for a fit, and integrating them out of a score."""
+"""Holes in normal rows: drawing them for a fit, and filling them in for a score."""
 
 import numpy as np
 
@@ -61,22 +61,3 @@ def expected(x: np.ndarray, complete: Table) -> np.ndarray:
         return np.where(holes, centre, x)
     precision = np.linalg.inv(_covariance(complete.numbers - centre, complete.weights))
     return np.where(holes, centre + _regressed(x - centre, holes, precision), x)
-
-
-def marginal_distances(x: np.ndarray, means: np.ndarray, cov: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Over each row's measured features: its (M, n) squared distances, and the log determinants."""
-    holes, precisions = np.isnan(x), np.linalg.inv(cov)
-    squared, log_dets = np.empty((2, len(means), len(x)))
-    counts = holes.sum(1)
-    groups = [np.flatnonzero(counts == count) for count in np.unique(counts[counts > 0])]
-    for k, mean in enumerate(means):
-        precision = precisions[k % len(precisions)]
-        residuals = np.where(holes, 0, x - mean)
-        pulls = residuals @ precision
-        squared[k], log_dets[k] = (pulls * residuals).sum(1), -np.linalg.slogdet(precision)[1]
-        for rows in groups:
-            absent = np.nonzero(holes[rows])[1].reshape(len(rows), -1)
-            block, pull = precision[absent[:, :, None], absent[:, None]], pulls[rows[:, None], absent]
-            squared[k, rows] -= (pull * np.linalg.solve(block, pull[..., None])[..., 0]).sum(1)
-            log_dets[k, rows] += np.linalg.slogdet(block)[1]
-    return np.maximum(squared, 0), log_dets

@@ -1,6 +1,5 @@
 """The candidate whose log odds are linear: ridge logistic regression, for the classes that are far from normal."""
 
-import copy
 import functools
 from collections import deque
 from collections.abc import Callable
@@ -102,9 +101,6 @@ class Logistic:
             objective = functools.partial(self._objective, ridges)
             self.coefficients = _minimise(objective, self.coefficients, 1 / (unsure * self.squares + ridges))
         self.fits = fits
-
-    def state(self) -> "Logistic":
-        return copy.copy(self)
 
     def _terms(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The (C, d) slopes, the constants and the (C, levels) effects of the log-likelihoods."""

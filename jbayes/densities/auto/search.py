@@ -1,5 +1,6 @@
 """The choice among the candidates, by their held-out log loss once calibrated."""
 
+import copy
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -7,12 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jbayes.densities.auto import clusters
-from jbayes.densities.auto.boosting import MOST_FEATURES, Booster
+from jbayes.densities.auto.boosting import Booster
 from jbayes.densities.auto.clusters import Clusters, Shape
+from jbayes.densities.auto.coding import MOST_FEATURES
 from jbayes.densities.auto.holes import MOST_REGRESSED
 from jbayes.densities.auto.logistic import Logistic
-from jbayes.densities.auto.table import Built, Table, View, folds, thinned
-from jbayes.densities.auto.tempering import MOST_OFFSETS, Tempered, temper
+from jbayes.densities.auto.table import Built, Table, View, thinned
+from jbayes.densities.auto.tempering import MOST_OFFSETS, Tempered, temper, with_priors
 from jbayes.densities.fitter import Candidate
 from jbayes.densities.normal_scores import normal_scores
 
@@ -61,9 +63,7 @@ class Search:
             _as_new(table.take(rows[:most]), own) for (_, rows), own in zip(splits, self.training, strict=True)
         ]
         self.y = np.concatenate([own.y for own in self.held_out])
-        weights = np.concatenate([own.weights for own in self.held_out])
-        # A sample keeps more than its share of the small classes.
-        self.weights = weights * weights.sum() * priors[self.y] / np.bincount(self.y, weights)[self.y]
+        self.weights = with_priors(np.concatenate([own.weights for own in self.held_out]), self.y, priors)
         self.has_holes = any(np.isnan(own.numbers).any() or (own.codes < 0).any() for own in self.held_out)
 
     def ranked(self) -> list[Trial]:
@@ -98,7 +98,7 @@ class Search:
         return min(tried, key=lambda trial: trial.tempered.log_loss)
 
     def path(self, start: Callable[[Table], Any], most_rows: int) -> Trial:
-        """Try a fit that grows by stages, at the stage that does best."""
+        """Try a fit that grows by stages, at the stage that does best. A shallow copy of it must keep its stage."""
         models = list(map(start, self.training))
         rival = self.ranked()[0].tempered.log_loss if self.trials else np.inf
         least, previous = np.inf, np.inf
@@ -107,7 +107,7 @@ class Search:
                 model.advance(stop)
             scores = [model.scores(new) for model, new in zip(models, self.held_out, strict=True)]
             if (loss := self._temper(scores).log_loss) < least or least == np.inf:
-                least, chosen, states, final = loss, stop, [model.state() for model in models], scores
+                least, chosen, states, final = loss, stop, list(map(copy.copy, models)), scores
             stalled = previous - loss <= min(_LEAST_GAIN * previous, 1 / self.weights.sum())
             # Or it would not catch up if it kept its pace for four more stages.
             if stop >= models[0].first_stop and (stalled or loss * (loss / previous) ** 4 > rival):
@@ -163,7 +163,7 @@ class Search:
 
     def run(self) -> Trial:
         self.all_clusters()
-        (n, d), n_classes, raw = self.table.numbers.shape, self.table.n_classes, View.of(self.table)
+        d, n_classes, raw = self.table.numbers.shape[1], self.table.n_classes, View.of(self.table)
         n_features, columns = d + len(self.table.levels), _columns(self.table)
         if n_classes <= _MOST_LOGISTIC_CLASSES:
             self.path(functools.partial(Logistic, view=raw), _MOST_FINAL_NUMBERS // (n_features + 10 * n_classes))
@@ -175,7 +175,7 @@ class Search:
                 self.trials[-1] = boosted._replace(margin=1.0)
             # Clusters are lost among many features of noise. With few rows, picking features would flatter them.
             leading = boosted.model.leading_features()
-            if n >= _LEAST_NARROWED_ROWS and 2 * len(leading) <= n_features:
+            if self.table.n_groups() >= _LEAST_NARROWED_ROWS and 2 * len(leading) <= n_features:
                 self.narrowed(leading, Search.all_clusters)
         return self.ranked()[0]
 
@@ -223,7 +223,7 @@ def sample_size(table: Table) -> int:
 def choose(table: Table, priors: np.ndarray) -> tuple[Built, tuple[Candidate, ...]]:
     """For a table from `as_draws`, whose numbers vary: the winner, and all candidates."""
     sample = thinned(table, sample_size(table))
-    if table.n_classes < 2 or not (splits := folds(sample)):
+    if table.n_classes < 2 or not (splits := sample.folds()):
         view = View.of(sample)
         only = Candidate(_describe(table, view, 1, clusters.PLAIN), float("nan"))
         # With one row a class there is no spread within classes, so that of all rows must serve.
@@ -237,9 +237,11 @@ def choose(table: Table, priors: np.ndarray) -> tuple[Built, tuple[Candidate, ..
         # The choice could not allow for an outlier that it never saw.
         low, high = np.fmin.reduce(sample.numbers), np.fmax.reduce(sample.numbers)
         final = final._replace(numbers=np.clip(final.numbers, 2 * low - high, 2 * high - low))
-    if len(final.y) > 2 * len(sample.y):
+    if final.n_groups() > 2 * sample.n_groups():
         # With many more rows a fit should go further, and is calibrated differently.
-        held_out = folds(final)[0][1][:_FINAL_HELD_OUT]
+        held_out = final.folds()[0][1][:_FINAL_HELD_OUT]
+        if final.groups is not None:
+            held_out = np.flatnonzero(np.isin(final.groups, final.groups[held_out]))
         search = Search(final, priors, [(np.delete(np.arange(len(final.y)), held_out), held_out)])
         best, final = best.again(search), search.training[0]
     return best.build(final, best.tempered), tuple(tried)

@@ -1,4 +1,4 @@
-"""The rows that the automatic choice works on, and their folds."""
+"""The rows that the automatic choice works on."""
 
 from typing import Any, NamedTuple
 
@@ -6,14 +6,10 @@ import numpy as np
 import scipy
 
 from jbayes.data.sample import smallest_keys
+from jbayes.densities.auto.folding import FOLDS, folds
 from jbayes.densities.transforms import PiecewiseLinear
 from jbayes.support.labels import Label
 
-FOLDS = 5
-# Folds are held out until this many rows have been. A table of fewer than `_FEW_ROWS` draws is split twice over.
-_ENOUGH_HELD_OUT, _FEW_ROWS = 2000, 300
-# A rare class makes it go on, up to the first number of rows in all, until the second of its own are held out.
-_MOST_HELD_OUT, _ENOUGH_OF_A_CLASS = 8000, 100
 # A repeated row is taken as so many separate draws if chance alone would repeat it this often.
 _LEAST_CHANCE_OF_A_COPY = 0.1
 # So is one that is this many times as common as the usual row of its class.
@@ -36,6 +32,8 @@ class Table(NamedTuple):
     y: np.ndarray
     weights: np.ndarray
     n_classes: int
+    # As in a `Batch`.
+    groups: np.ndarray | None = None
 
     @property
     def sizes(self) -> tuple[int, ...]:
@@ -46,9 +44,17 @@ class Table(NamedTuple):
         return weighted_members(self.y, self.weights, self.n_classes)
 
     def take(self, rows: np.ndarray) -> "Table":
-        return self._replace(
-            numbers=self.numbers[rows], codes=self.codes[rows], y=self.y[rows], weights=self.weights[rows]
+        numbers, codes, y, weights = (own[rows] for own in (self.numbers, self.codes, self.y, self.weights))
+        return Table(
+            numbers, codes, self.levels, y, weights, self.n_classes, None if self.groups is None else self.groups[rows]
         )
+
+    def n_groups(self) -> int:
+        """Without groups, the number of rows."""
+        return len(self.y if self.groups is None else np.unique(self.groups))
+
+    def folds(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        return folds(self.y, self.groups, self.weights.sum())
 
     def columns(self, kept: np.ndarray) -> "Table":
         """`kept` ascends, and counts the numbers and then the categories."""
@@ -119,7 +125,7 @@ def as_draws(table: Table) -> Table:
 
 
 def _merge_copies(table: Table) -> tuple[Table, np.ndarray]:
-    """The distinct rows, and how often each occurs. Only whole weights count as repeats."""
+    """The distinct rows of each group, and how often each occurs. Only whole weights count as repeats."""
     rng = np.random.default_rng(0)
     # A random projection brings copies together, whatever the units.
     key = np.zeros(len(table.y))
@@ -127,8 +133,9 @@ def _merge_copies(table: Table) -> tuple[Table, np.ndarray]:
         low, high = np.fmin.reduce(cells), np.fmax.reduce(cells)
         scaled = (cells - low) * (rng.random(len(low)) / np.where(high > low, high - low, 1))
         key += np.nan_to_num(scaled, copy=False, nan=-1).sum(1)
-    order = np.lexsort((table.y, key))
-    tied = np.flatnonzero((np.diff(key[order]) == 0) & (np.diff(table.y[order]) == 0))
+    keys = [table.y, key] if table.groups is None else [table.groups, table.y, key]
+    order = np.lexsort(keys)
+    tied = np.flatnonzero(np.all([np.diff(own[order]) == 0 for own in keys], 0))
     before, after = (np.c_[table.numbers[rows], table.codes[rows]] for rows in (order[tied], order[tied + 1]))
     copies = tied[((before == after) | (np.isnan(before) & np.isnan(after))).all(1)] + 1
     firsts = np.delete(np.arange(len(order)), copies)
@@ -168,17 +175,3 @@ def _expected_copies(table: Table, copies: np.ndarray) -> np.ndarray:
 def thinned(table: Table, most: int) -> Table:
     """About `most` rows of a shuffled table, with all those of the small classes."""
     return table if len(table.y) <= most else table.take(smallest_keys(table.y, np.arange(len(table.y)), most))
-
-
-def folds(table: Table) -> list[tuple[np.ndarray, np.ndarray]]:
-    """The training and held-out rows of stratified folds of a shuffled table. A class's only row is never held out."""
-    y = table.y
-    n, alone, splits = len(y), np.bincount(y)[y] < 2, []
-    orders = [np.arange(n), np.random.default_rng(0).permutation(n)][: 1 + int(table.weights.sum() < _FEW_ROWS)]
-    for order in orders:
-        fold = np.empty(n, int)
-        fold[np.lexsort((order, y))] = np.arange(n) % FOLDS
-        held_out = [(fold == k) & ~alone for k in range(FOLDS)]
-        splits += [(np.flatnonzero(~rows), np.flatnonzero(rows)) for rows in held_out if rows.any()]
-    share = max(_ENOUGH_HELD_OUT / n, min(_ENOUGH_OF_A_CLASS / np.bincount(y).min(), _MOST_HELD_OUT / n))
-    return splits[: int(np.ceil(share * FOLDS))]

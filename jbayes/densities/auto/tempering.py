@@ -28,6 +28,11 @@ class Tempered(NamedTuple):
     offsets: np.ndarray
 
 
+def with_priors(weights: np.ndarray, y: np.ndarray, priors: np.ndarray) -> np.ndarray:
+    """Weights under which the classes have these shares. A sample keeps more than its share of the small ones."""
+    return weights * weights.sum() * priors[y] / np.bincount(y, weights)[y]
+
+
 def _doubt(margins: np.ndarray) -> float:
     """Less than `_DOUBTED_ROWS` if the margins' lower tail, continued as an exponential, stays far from an error."""
     least, k = margins.min(), min(len(margins) - 1, max(5, len(margins) // 10))
@@ -42,12 +47,11 @@ def _solve_offsets(p: np.ndarray, weights: np.ndarray, sides: np.ndarray) -> np.
     counts = p @ weights + _OFFSET_PRECISION
     if len(p) <= _MOST_FACTORED:
         return np.linalg.solve(np.diag(counts) - (p * weights) @ p.T, sides.T).T
-    linalg, diagonal = (
-        scipy.sparse.linalg,
-        np.maximum(counts - np.einsum("cn,cn,n->c", p, p, weights), _OFFSET_PRECISION),
-    )
+    linalg = scipy.sparse.linalg
     hessian = linalg.LinearOperator((len(p),) * 2, lambda v: counts * v - p @ (weights * (v @ p)), dtype=p.dtype)
-    jacobi = scipy.sparse.diags_array(1 / diagonal)
+    jacobi = scipy.sparse.diags_array(
+        1 / np.maximum(counts - np.einsum("cn,cn,n->c", p, p, weights), _OFFSET_PRECISION)
+    )
     return np.array([linalg.cg(hessian, side, rtol=_RESIDUAL, maxiter=100, M=jacobi)[0] for side in sides])
 
 

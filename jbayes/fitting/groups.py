@@ -1,0 +1,55 @@
+"""Groups of rows, such as one patient's, which are alike and so must be held out together."""
+
+import dataclasses
+import hashlib
+from typing import Any
+
+import numpy as np
+
+from jbayes.data.batch import Batch, read_batch
+from jbayes.data.columns import UNLABELLED, CellError, encode_labels
+from jbayes.data.frame import is_frame, per_row
+from jbayes.data.schema import Schema
+from jbayes.data.summary import Summarizing, Summary
+from jbayes.support.labels import without_zero_fraction
+
+
+def with_groups(batch: Batch, groups: Any) -> Batch:
+    """Each row's group becomes a hash of its name, which is the same in every batch."""
+    codes, names = encode_labels(groups, None, "groups")
+    if (missing := codes == UNLABELLED).any():
+        raise CellError("the group is missing", int(missing.argmax()), "fill it in, or leave the row out")
+    hashes = (hashlib.blake2b(without_zero_fraction(str(name)).encode(), digest_size=8).digest() for name in names)
+    return dataclasses.replace(batch, groups=np.frombuffer(b"".join(hashes), "<u8")[codes])
+
+
+def read_grouped(x: Any, schema: Schema, y: Any, weights: Any, groups: Any) -> Batch:
+    """`read_batch`, where `groups` is None, a value for each row, or the name of a column."""
+    if isinstance(groups, str) and is_frame(x):
+        batch = read_batch(x, dataclasses.replace(schema, kept=(groups,)), y, weights)
+        return with_groups(batch, batch.kept[groups])
+    batch = read_batch(x, schema, y, weights)
+    if groups is None:
+        return batch
+    pixels = batch.placement
+    return with_groups(
+        batch, per_row(x, groups, "groups", len(batch)) if pixels is None else pixels.pick(groups, "groups")
+    )
+
+
+class SummarizingGroups(Summarizing):
+    """`Summarizing`, of rows whose `groups` are as for `read_grouped`. In files they are a column."""
+
+    def __init__(self, *arguments: Any, groups: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._groups = groups
+        if isinstance(groups, str):
+            self.schema = dataclasses.replace(self.schema, kept=(groups,))
+
+    def on(self, data: Any, y: Any, weights: Any = None) -> Summary:
+        if self._groups is None:
+            return super().on(data, y, weights)
+        return super().run(read_grouped(data, dataclasses.replace(self.schema, kept=()), y, weights, self._groups))
+
+    def run(self, batch: Batch) -> Summary:
+        return super().run(batch if self._groups is None else with_groups(batch, batch.kept[self._groups]))
