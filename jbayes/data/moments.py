@@ -73,7 +73,13 @@ def read_factor(by: Any) -> AnyArray:
 class Moments(Pytree):
     """Sufficient statistics of labelled rows. `a + b` gives those of both sets of rows, and `0.9 * a` forgets.
 
+    `jb.moments` makes them, and `jb.fit` and `jb.select_features` take them. For the rows x of class j, with weights w:
+
+        counts[j] = sum w,   means[j] = sum w x / counts[j],   scatter[j] = sum w (x - means[j]) (x - means[j])'
+
     Attributes:
+        classes: the labels, in the order of the first axis.
+        features: the features' names, or None.
         counts: (C,), the rows of each class, or their total weight.
         means: (C, d); 0 for a class with no rows.
         scatter: (C, d, d), the sums of products of deviations from the class mean; or their diagonals, (C, d).
@@ -81,8 +87,15 @@ class Moments(Pytree):
         feature_counts: (C, d), the part of `counts` in which each feature was measured.
         squared_weights: (C,), the sum of the squares of the weights in `counts`.
         resolution: (d,), the machine epsilon of the numbers in which each feature came.
-        n_incomplete, n_unlabelled: the rows left out for a missing feature, or for having no label.
+        n_incomplete: the rows left out for a missing feature.
+        n_unlabelled: the rows left out for having no label.
         rows: the rows themselves while the features outnumber them; a scatter is then formed only if it is read.
+
+    Examples:
+        >>> import jbayes as jb
+        >>> total = jb.moments([[1.0], [2.0]], ["a", "b"]) + jb.moments([[3.0]], ["a"])
+        >>> total.counts.tolist(), total.means.tolist(), total.scatter.tolist()
+        ([2.0, 1.0], [[2.0], [2.0]], [[[2.0]], [[0.0]]])
     """
 
     counts: AnyArray
@@ -207,6 +220,12 @@ class Moments(Pytree):
 
         Args:
             by: a number, 0 or more. A traced one that is not gives NaN.
+
+        Returns:
+            New moments.
+
+        Raises:
+            ValueError: when `by` is negative, not finite or not one number.
         """
         xp = namespace(self, by := read_factor(by))
         means = self.means + 0 * by if is_traced(by) else self.means * (by > 0)

@@ -42,14 +42,24 @@ def current_device() -> Device:
 
 @contextmanager
 def use_device(device: str | Device | Sequence[Device]) -> Iterator[None]:
-    """Within the block, this thread's calls on host data run on "cpu", "gpu", "gpu:1", "gpu:0,2" or JAX devices.
+    """Choose the devices for this thread's calls on host data, within a `with` block.
 
     Without it they run on all local GPUs if JAX finds any. JAX arrays are always computed where they lie.
 
-    >>> import jbayes as jb
-    >>> with jb.use_device("cpu"):
-    ...     jb.Classifier(jb.Gaussian([[0.0], [2.0]], [[1.0]])).decide([[0.5], [1.5]])
-    array([0, 1], dtype=int32)
+    Args:
+        device: `"cpu"`, `"gpu"`, `"gpu:1"`, `"gpu:0,2"`, or JAX devices of one kind.
+
+    Returns:
+        A context manager.
+
+    Raises:
+        ValueError: when the name is not one of those, or JAX finds no such device.
+
+    Examples:
+        >>> import jbayes as jb
+        >>> with jb.use_device("cpu"):
+        ...     jb.Classifier(jb.Gaussian([[0.0], [2.0]], [[1.0]])).decide([[0.5], [1.5]])
+        array([0, 1], dtype=int32)
     """
     chosen = find_devices(device)
     with dealt(chosen, chosen[0]):

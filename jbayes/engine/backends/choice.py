@@ -22,6 +22,18 @@ def use_backend(name: str) -> Iterator[None]:
     Args:
         name: "xla", which switches the fused kernels off; "fused", the CPU's; "mosaic", the GPU's; or "auto" for
             the fastest. Outside such a block the environment variable JBAYES_BACKEND chooses.
+
+    Returns:
+        A context manager.
+
+    Raises:
+        ValueError: when there is no back end of that name.
+
+    Examples:
+        >>> import jbayes as jb
+        >>> with jb.use_backend("xla"):
+        ...     jb.Classifier(jb.Gaussian([[0.0], [2.0]], [[1.0]])).posterior([[1.0]])
+        array([[0.5, 0.5]])
     """
     _named(name, "the back end")
     with plan.backend(name):

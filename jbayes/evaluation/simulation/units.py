@@ -74,13 +74,17 @@ def _may_stop(units: Any, bit_length: Any) -> Any:
     return units % (1 << (bit_length - _STOP_BITS) * (bit_length > _STOP_BITS)) == 0
 
 
+# jit remembers the shapes for each kind of experiment.
+_no_sums = jax.jit(lambda experiment: experiment.no_sums())
+
+
 class _Job:
     """Gives the sums of each unit in a range, stacked."""
 
     def __init__(self, experiment: Experiment, key: Array, n: int) -> None:
         self._inputs, self._n, self._most = replicated((experiment, key)), n, unit_rows(experiment)
         self._fusable = is_fusable(experiment)
-        sums = jax.tree.leaves(in_float64(lambda: jax.eval_shape(lambda: experiment.no_sums())))
+        sums = jax.tree.leaves(in_float64(lambda: _no_sums.eval_shape(experiment)))
         self._sums_bytes = sum(each.size * each.dtype.itemsize for each in sums)
         self._unit_bytes = unit_bytes(experiment, self._most) + self._sums_bytes
 
