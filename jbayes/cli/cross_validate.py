@@ -73,7 +73,7 @@ def cross_validate(
     group_values = next(iter(batch.kept.values()), None)
     validator = Validator(batch, int(folds) if folds.isdecimal() else folds, repeats, fold_seed, group_values)
     (report,) = validator.run([trial])
-    if out.output is not None:
+    if out.output is not None and report.posterior is not None:
         columns = {f"posterior_{name}": own for name, own in zip(batch.classes, report.posterior.T, strict=True)}
         write_tables([pa.table({"true_label": labels_at(batch.classes, batch.codes)} | columns)], out.output)
     if not as_json:

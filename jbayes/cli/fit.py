@@ -11,7 +11,7 @@ from jbayes.cli.options import (
     WeightColumn,
     split_list,
 )
-from jbayes.cli.terminal import note, print_json, print_table, say
+from jbayes.cli.terminal import MOST_SHOWN, note, print_json, print_table, say
 
 _MANY_ROWS = 100_000
 
@@ -56,7 +56,8 @@ def fit(
     used = inputs.n_rows - details.n_incomplete - details.n_unlabelled
     say(f"Fitted {model.density!r} to {used:,} rows, and wrote {out.output}")
     say(f"Features: {listing(model.features or (), 8)}")
-    print_table("Classes", ["", "rows", "prior"], zip(model.classes, details.counts, model.priors, strict=True))
+    classes = zip(model.classes, details.counts, model.priors, strict=True)
+    print_table("Classes", ["", "rows", "prior"], classes, MOST_SHOWN)
     if details.candidates:
         say(f"Chose: {details.candidates[0].description}")
     if len(details.candidates) > 1:

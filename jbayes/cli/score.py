@@ -15,7 +15,7 @@ from jbayes.cli.options import (
     note_blank_rows,
     split_list,
 )
-from jbayes.cli.terminal import note, print_json, print_table, say
+from jbayes.cli.terminal import MOST_SHOWN, note, print_json, print_table, say
 
 _OUTPUT_HELP = "A file; or a folder such as scores/ or scores.csv/, whose parts the same command resumes after a crash."
 _OUTPUTS_HELP = (
@@ -104,5 +104,7 @@ def score(
         rate = scored / report.seconds
         say(f"Scored {scored:,} rows in {report.seconds:.2f} s ({rate:,.0f} rows/s), and wrote {path}")
     say(f"Rows with missing values: {report.n_incomplete:,}. Invalid rows: {report.n_invalid:,}")
-    pairs = zip(report.actions, report.counts, strict=True)
-    print_table("Decisions", ["", "rows", "share"], ((a, count, f"{count / max(n, 1):.2%}") for a, count in pairs))
+    rows = [(a, count, f"{count / max(n, 1):.2%}") for a, count in zip(report.actions, report.counts, strict=True)]
+    if len(rows) > MOST_SHOWN:
+        rows.sort(key=lambda row: -row[1])
+    print_table("Decisions", ["", "rows", "share"], rows, MOST_SHOWN)

@@ -1,10 +1,7 @@
-import itertools
 from typing import Any
 
 from jbayes.cli.options import AsJson, ModelPath, Policy
-from jbayes.cli.terminal import number, print_json, print_table, say
-
-_MOST_ROWS_SHOWN = 50
+from jbayes.cli.terminal import MOST_SHOWN, number, print_json, print_table, say
 
 
 def show(model_path: ModelPath, policy: Policy, as_json: AsJson = False) -> None:
@@ -27,9 +24,7 @@ def show(model_path: ModelPath, policy: Policy, as_json: AsJson = False) -> None
         say(f"Ignored features: {listing([(model.features or range(model.n_features))[at] for at in model.ignored])}")
     print_policy(model)
     for title, cells in model.family.parameter_tables(model.features or range(model.n_features)):
-        print_table(title, header, itertools.islice(rows := iter(cells), _MOST_ROWS_SHOWN))
-        if next(rows, None):
-            say("  and more: see --json")
+        print_table(title, header, cells, MOST_SHOWN)
     if model.n_classes == 2:
         cuts, actions, _ = model.thresholds()
         title = f"Action by likelihood ratio p(x|{model.classes[0]}) / p(x|{model.classes[1]})"
@@ -38,11 +33,11 @@ def show(model_path: ModelPath, policy: Policy, as_json: AsJson = False) -> None
 
 def print_policy(model: Any) -> None:
     header = ["", *model.classes]
-    print_table("Priors", header, [("prior", *model.priors)])
+    print_table("Priors", header, [("prior", *model.priors)], MOST_SHOWN)
     losses = ((action, *row) for action, row in zip(model.actions, model.loss_matrix, strict=True))
-    print_table("Loss, by action (down) and true class (across)", header, losses)
+    print_table("Loss, by action (down) and true class (across)", header, losses, MOST_SHOWN)
     if model.calibration is not None:
         temperature, offsets = model.calibration
-        print_table(f"Calibration, at temperature {number(temperature)}", header, [("offset", *offsets)])
+        print_table(f"Calibration, at temperature {number(temperature)}", header, [("offset", *offsets)], MOST_SHOWN)
     if model.outlier_level is not None:
         say(f"Rows with a typicality below {number(model.outlier_level)} are rejected.")

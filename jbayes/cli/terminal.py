@@ -1,5 +1,6 @@
 """Reports on stdout, and notes and progress on stderr. Users' text is never read as markup or control codes."""
 
+import itertools
 import json
 import re
 import sys
@@ -19,6 +20,8 @@ from jbayes.support.plain import plain
 # The second is EX_TEMPFAIL of sysexits.h.
 _BAD_INPUT, _TRY_AGAIN = 2, 75
 _LOG_SECONDS = 10.0
+# Of a table with a row or a column for each class or feature.
+MOST_SHOWN = 50
 
 _ARGUMENT = re.compile(
     r"`(categorical|decimal|delimiter|density|encoding|header|ignore|keep|label|max_missing|missing|overwrite"
@@ -84,23 +87,24 @@ def number(value: Any) -> str:
     return f"{int(value):,}" if abs(value) < 1e15 and value == int(value) else f"{value:.5g}"
 
 
-def print_table(title: str, header: Sequence[Any], rows: Iterable[Sequence[Any]]) -> None:
-    """The header and each row's first cell are names; the other cells are numbers or text."""
+def print_table(title: str, header: Sequence[Any], rows: Iterable[Sequence[Any]], most: int = 1 << 30) -> None:
+    """The header and each row's first cell are names; the other cells are numbers or text.
+
+    Only `most` rows are shown, and as many columns.
+    """
     from rich.cells import cell_len
 
-    lines = [list(map(str, header)), *([str(row[0]), *map(number, row[1:])] for row in rows)]
+    shown = list(itertools.islice(rows := iter(rows), most))
+    lines = [list(map(str, header[: most + 1])), *([str(row[0]), *map(number, row[1 : most + 1])] for row in shown)]
     lines = [list(map(printable, line)) for line in lines]
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
     print(f"\n{printable(title)}")
     # Lines are never wrapped or cut to the terminal's width, which would hide digits.
     for line in lines:
         pads = [" " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True)]
-        print(
-            "",
-            line[0] + pads[0],
-            *(pad + cell for pad, cell in zip(pads[1:], line[1:], strict=True)),
-            sep="  ",
-        )
+        print("", line[0] + pads[0], *(pad + cell for pad, cell in zip(pads[1:], line[1:], strict=True)), sep="  ")
+    if len(header) > most + 1 or next(rows, None):
+        print("  and more: see --json")
 
 
 def print_json(report: Any) -> None:

@@ -45,12 +45,14 @@ def wrapped(command: Callable[..., None], on_device: bool) -> Callable[..., None
 
     @functools.wraps(command)
     def run(**given: Any) -> None:
+        if given.get("output") == "-":
+            raise ValueError("-o is -, but results are not written to stdout: name a file")
         found = {name: _as_paths(given[name]) for name in paths if given[name] is not None}
         given |= {name: each[0] if isinstance(given[name], str) else each for name, each in found.items()}
         if command.__name__ != "examples":
             load_library(found.get("data", []))
-        if any(issubclass(group, OutputFile) for group in groups.values()) and found.pop("output", None):
-            _check_output(given, found)
+        if any(issubclass(group, OutputFile) for group in groups.values()) and "output" in found:
+            _check_output(given, {name: each for name, each in found.items() if name != "output"})
         for name, group in groups.items():
             given[name] = group(**{key: given.pop(key) for key in fields[name]})
             vars(given[name]).update({key: given.pop(key) for key in more[name]})

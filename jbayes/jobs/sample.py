@@ -31,7 +31,8 @@ def sample_file(model: Classifier, n: int, seed: int, output: Path, label: str, 
     def block(span: slice) -> Any:
         # JAX's splitting of keys is slow to compile. Blocks have one size, so that the sampler compiles once.
         rng = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=[span.start // step]))
-        key = jax.random.wrap_key_data(rng.integers(1 << 32, size=2, dtype=np.uint32), impl="threefry2x32")
+        bits: Any = rng.integers(1 << 32, size=2, dtype=np.uint32)
+        key = jax.random.wrap_key_data(bits, impl="threefry2x32")
         y = rng.choice(len(priors), step, p=priors / priors.sum()).astype(np.int32)
         x, y = (np.asarray(own)[: min(span.stop, n) - span.start] for own in (draw(key, y), y))
         columns = [

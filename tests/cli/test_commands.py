@@ -79,6 +79,7 @@ def test_outputs_never_destroy_a_file(cli):
     assert "--overwrite" in cli("score", FISH, "a.csv", "-o", "old.csv", status=2).err
     assert "is an input" in cli("score", FISH, "a.csv", "-o", "link.csv", "--overwrite", status=2).err
     assert "no such file" in cli("score", FISH, "a.csv", "b.csv", "-o", "old.csv", "--overwrite", status=2).err
+    assert "stdout" in cli("score", FISH, "a.csv", "-o", "-", status=2).err
     assert (Path("old.csv").read_text(), Path("a.csv").read_text()) == ("precious", "lightness\n3\n")
 
 
@@ -114,6 +115,17 @@ def test_bad_data(cli, name, content, message):
     error = cli("score", FISH, name, "-o", "out.csv", status=2).err
     assert error.startswith(f"jbayes: {name}: ")
     assert message in error
+
+
+def test_reports_of_many_classes_are_short(cli):
+    jb.save(jb.Classifier(jb.Gaussian(np.arange(300.0)[:, None], [[0.01]]), features=["x"]), "model")
+    Path("a.csv").write_text("x\n299\n299\n7\n")
+    shown = cli("show", "model").out.splitlines()
+    assert len(shown) < 80
+    assert shown[shown.index("Priors") + 1].split() == list(map(str, range(50)))
+    scored = cli("score", "model", "a.csv", "-o", "out.csv").out.splitlines()
+    assert scored[scored.index("Decisions") + 2].split() == ["299", "2", "66.67%"]
+    assert scored[scored.index("Decisions") + 52] == "  and more: see --json"
 
 
 def test_text_stays_text(cli):
