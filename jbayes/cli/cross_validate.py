@@ -9,6 +9,7 @@ from jbayes.cli.options import (
     DataPaths,
     Features,
     Fitting,
+    GroupColumn,
     LabelColumn,
     LabelledReading,
     OutputFile,
@@ -37,9 +38,7 @@ def cross_validate(
     repeats: Annotated[
         int | None, Option(metavar="N", help="How many times to split. [default: 1, or 50 for the bootstrap]")
     ] = None,
-    groups: Annotated[
-        str | None, Option(metavar="COL", help="Rows that share a value of this column stay in one fold.")
-    ] = None,
+    groups: GroupColumn = None,
     fold_seed: Annotated[int, Option(metavar="S", min=0, help="The seed of the splits.")] = 0,
     features: Features = None,
     weights: WeightColumn = None,

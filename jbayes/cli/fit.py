@@ -3,6 +3,7 @@ from jbayes.cli.options import (
     DataPaths,
     Features,
     Fitting,
+    GroupColumn,
     LabelColumn,
     LabelledReading,
     OutputFile,
@@ -25,6 +26,7 @@ def fit(
     reading: LabelledReading,
     features: Features = None,
     weights: WeightColumn = None,
+    groups: GroupColumn = None,
     scheduler: Scheduler = None,
     as_json: AsJson = False,
 ) -> None:
@@ -42,7 +44,7 @@ def fit(
     if fitter.needs.rows in ("all", "table"):
         note("this fit loads all rows into memory")
     with reading.inputs(data, label, weights, scheduler) as inputs:
-        summary = file_summary(inputs, fitter.needs, split_list(features), profiles=True)
+        summary = file_summary(inputs, fitter.needs, split_list(features), profiles=True, groups=groups)
     if summary.holds == "incomplete" and summary.n_held > _MANY_ROWS:
         note(f"this fit holds {summary.n_held:,} rows with missing features in memory, which --density naive would not")
     model, details = fit_summary(summary, fitter, changes)

@@ -36,6 +36,9 @@ LabelColumn = Annotated[
     str, Option(metavar="COL", help="The class column: a name, or a position (0 first, -1 last). Or a label image.")
 ]
 WeightColumn = Annotated[str | None, Option(metavar="COL", help="A column that says how many times each row counts.")]
+GroupColumn = Annotated[
+    str | None, Option(metavar="COL", help="Rows that share a value of this column are held out together.")
+]
 AsJson = Annotated[bool, Option("--json", help="Report as JSON.")]
 MaxMissing = Annotated[
     float | None,

@@ -87,9 +87,12 @@ def _as_paths(given: str | list[str]) -> list[Path]:
 def _check_output(given: dict[str, Any], inputs: dict[str, list[Path]]) -> None:
     """The output may not be any file that the command reads, even one that a folder, a glob or an image leads to."""
     if (output := given["output"]).exists():
+        from jbayes.data.raster.formats import data_file, is_image
         from jbayes.data.raster.opening import open_inputs
 
         refuse_input(output, [path for paths in inputs.values() for path in paths])
+        if given.get("groups") and is_image(groups := Path(given["groups"])):
+            refuse_input(output, [groups, data_file(groups)])
         columns = {name: given[name] for name in ("label", "weights") if given.get(name) is not None}
         for data in filter(None, (inputs.get("data"), inputs.get("reference"))):
             refuse_input(output, open_inputs({"data": data} | columns | Reading().options()).paths)

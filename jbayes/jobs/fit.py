@@ -11,11 +11,12 @@ from jbayes.data.files.inputs import Inputs, OnProgress
 from jbayes.data.files.paths import Paths
 from jbayes.data.files.scan import scan
 from jbayes.data.raster.opening import open_inputs, with_codes
-from jbayes.data.summary import Needs, Summarizing, Summary
+from jbayes.data.summary import Needs, Summary
 from jbayes.decision.row_policy import refuse_columns
 from jbayes.densities.fitter import Fitter
 from jbayes.engine.cluster import Executor
 from jbayes.fitting.fit import fit
+from jbayes.fitting.groups import SummarizingGroups
 from jbayes.fitting.summarize import fit_arguments
 from jbayes.support.labels import Label, as_list, without_zero_fraction
 
@@ -27,6 +28,7 @@ def fit_files(
     *,
     features: Iterable[str | int] | None = None,
     weights: str | int | None = None,
+    groups: str | None = None,
     classes: Iterable[Any] | None = None,
     details: bool = False,
     profile: bool = True,
@@ -66,6 +68,7 @@ def fit_files(
         density: as for `fit`.
         features: the columns to use, by name or position. By default all that have no other use.
         weights: the name or position of a column of frequencies. For images, an image of them.
+        groups: the name of a column, as for `fit`.
         classes: as for `fit`.
         details: as for `fit`.
         profile: as for `fit`.
@@ -114,7 +117,7 @@ def fit_files(
     """
     fitter, policy = fit_arguments(given := locals())
     refuse_columns(policy)
-    summary = file_summary(inputs := open_inputs(given), fitter.needs, features, profiles=profile)
+    summary = file_summary(inputs := open_inputs(given), fitter.needs, features, profiles=profile, groups=groups)
     found = fit(summary, None, fitter, classes=classes, details=details, **policy)  # type: ignore[call-overload]
     return (with_codes(found[0], inputs), found[1]) if details else with_codes(found, inputs)
 
@@ -126,6 +129,7 @@ def summarize_files(
     *,
     features: Iterable[str | int] | None = None,
     weights: str | int | None = None,
+    groups: str | None = None,
     ddof: float | None = None,
     shrinkage: float | str | None = None,
     pooling: float | None = None,
@@ -160,6 +164,7 @@ def summarize_files(
         density: the density that will be fitted, as for `fit`.
         features: the columns to use, by name or position. By default all that have no other use.
         weights: the name or position of a column of frequencies. For images, an image of them.
+        groups: the name of a column, as for `fit`.
         ddof: as for `fit`.
         shrinkage: as for `fit`.
         pooling: as for `fit`.
@@ -199,14 +204,17 @@ def summarize_files(
         [[7.0], [4.0]]
     """
     fitter = fit_arguments(given := locals())[0]
-    return dataclasses.replace(file_summary(open_inputs(given), fitter.needs, features), fitter=fitter)
+    return dataclasses.replace(file_summary(open_inputs(given), fitter.needs, features, groups=groups), fitter=fitter)
 
 
-def file_summary(inputs: Inputs, needs: Needs, features: Any, profiles: bool = False) -> Summary:
+def file_summary(
+    inputs: Inputs, needs: Needs, features: Any, profiles: bool = False, groups: str | None = None
+) -> Summary:
     """What a fit needs of the given features, or of all columns that have no other use."""
     # Whether labels from text are numbers is known only when all are read, so those files are added up apart.
     totals: dict[bool, Any] = defaultdict(int)
-    with closing(scan(inputs, Summarizing(needs, as_list(features) or None, profiles=profiles))) as outcomes:
+    job = SummarizingGroups(needs, as_list(features) or None, profiles=profiles, groups=groups)
+    with closing(scan(inputs, job)) as outcomes:
         for table, outcome in outcomes:
             totals[inputs.has_text_labels(table)] += outcome.result
     return functools.reduce(

@@ -212,6 +212,8 @@ def test_no_output_replaces_an_image_of_labels_weights_or_a_policy(cli):
         name, *options = command.split()
         said = cli(name, "model.jbayes", *options, "scene.tif", "-o", "y.png", "--overwrite", status=2).err
         assert "y.png is an input" in said
+    fit = "fit", "scene.tif", "--label", "labels.tif", "--groups", "y.png"
+    assert "y.png is an input" in cli(*fit, "-o", "y.png", "--overwrite", status=2).err
     assert files() == before
 
 
