@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes.arrays import AnyArray, as_numbers, check_probabilities, namespace
+from jbayes.arrays import AnyArray, as_numbers, check_probabilities, module_of, namespace
 from jbayes.data.frame import check_feature_count, is_frame, refuse_named
 from jbayes.decision import policy
 from jbayes.decision.host import compute_on_host
@@ -33,32 +33,35 @@ def compute(
     log_priors: Any = None,
 ) -> AnyArray:
     """One output for x of shape (..., d), as the kind of array that x is."""
-    if is_frame(x) or hasattr(x, "iloc"):
+    if type(x) is not np.ndarray and (is_frame(x) or hasattr(x, "iloc")):
         raise ValueError("the array methods take arrays: use jb.score(model, frame), which matches columns by name")
     if not (isinstance(x, jax.Array) or is_sparse(x)):
         x = jnp.asarray(x) if _holds_tracer(x) else as_numbers(x, "x")
     check_feature_count(x.shape, model.n_features)
-    batch, missing = x.shape[:-1], observed is not None
+    missing = observed is not None
     observed = _mask(model, observed, x.shape) if missing else None
-    model, extras = _overrides(model, batch, priors, loss, log_priors)
+    model, extras = _overrides(model, x.shape[:-1], priors, loss, log_priors)
     traced = model.traced or ((bool(extras) or missing) and is_traced(extras, observed))
-    if is_jax_sparse(x) and x.ndim == 2 and not (traced or is_traced(x) or for_gpu()):
-        given = {name: np.asarray(value) for name, value in extras.items()}
-        return jnp.asarray(compute(model, output, SparseRows(x).matrix, observed, **given))
-    if is_sparse(x) and (traced or is_jax_sparse(x)):
+    if not (traced or isinstance(x, jax.Array) or is_jax_sparse(x)):
+        return _on_host(model, output, x, observed, extras)
+    if is_sparse(x):
+        if x.ndim == 2 and not (traced or is_traced(x) or for_gpu()):
+            return jnp.asarray(_on_host(model, output, SparseRows(x).matrix, observed, extras))
         model, x = dense_in_trace(model, output, x, missing)
     if not traced and _is_large_and_on_host(x):
-        given = {name: np.asarray(value) for name, value in extras.items()}
         with use_device(x.device):
-            result = compute(model, output, np.asarray(x), observed, **given)
+            result = _on_host(model, output, np.asarray(x), observed, extras)
         return jax.device_put(result, x.device if x.committed else None)
-    if traced or isinstance(x, jax.Array):
-        x = _mark_unobserved(jnp.asarray(x), observed) if missing else jnp.asarray(x)
-        return compute_in_trace(model, output, missing, x, extras)
+    x = _mark_unobserved(jnp.asarray(x), observed) if missing else jnp.asarray(x)
+    return compute_in_trace(model, output, missing, x, extras)
+
+
+def _on_host(model: Model, output: str, x: Any, observed: Any, extras: dict[str, np.ndarray]) -> np.ndarray:
+    batch = x.shape[:-1]
     inputs = {name: as_rows(array, len(batch)) for name, array in {"x": x, **extras}.items()}
-    if missing:
+    if observed is not None:
         inputs["x"] = Combined(_mark_unobserved, inputs["x"], as_rows(observed, len(batch)))
-    result = compute_on_host(model, frozenset([output]), inputs, missing)[output]
+    result = compute_on_host(model, frozenset([output]), inputs, observed is not None)[output]
     return result.reshape((*batch, *result.shape[1:]))[()]
 
 
@@ -92,7 +95,7 @@ def _broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:
 
 def _mark_unobserved(x: AnyArray, observed: AnyArray) -> AnyArray:
     """NaN where x is not observed. A NaN that is said to be observed is as bad as infinity."""
-    xp = jnp if isinstance(x, jax.Array) else np
+    xp = module_of(x)
     return xp.where(observed, xp.where(x != x, np.inf, x), np.nan)
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jbayes.arrays import FLOAT64, AnyArray, as_numbers, cast, lift, safe_log
+from jbayes.arrays import FLOAT64, AnyArray, as_numbers, cast, lift, module_of, safe_log
 from jbayes.data.batch import read_batch
 from jbayes.data.frame import is_frame
 from jbayes.data.missing import read_missing_shares
@@ -423,8 +423,7 @@ class Classifier(Model):
         """Values of the `used` features, with a 0 inserted for each of the others."""
         if not self.ignored:
             return values
-        xp = jnp if isinstance(values, jax.Array) else np
-        return xp.insert(values, np.subtract(self.ignored, range(len(self.ignored))), 0, axis)
+        return module_of(values).insert(values, np.subtract(self.ignored, range(len(self.ignored))), 0, axis)
 
     def _require_two_classes(self, method: str) -> None:
         if self.n_classes != 2:

@@ -46,11 +46,10 @@ def compute_on_host(
     counted, outputs = "n_missing" in outputs, outputs - {"n_missing"}
     integrate = missing and model.derived("integrates", lambda: model.family.offers("observed"))
     dtype = dtype or host_dtype(inputs["x"].dtype)
-    narrow = dtype == FLOAT32 and _float32_will_do(model, outputs, inputs)
-    unmasked = narrow or _is_checked(model, outputs, FLOAT64)
-    first = _program(
-        model, Inference(outputs, unmasked, unmasked, dtype=dtype, **options), FLOAT32 if narrow else FLOAT64, inputs
-    )
+    # Narrowing a row's float64 priors or losses could turn a small one into 0.
+    may_narrow = dtype == FLOAT32 and all(rows.dtype != FLOAT64 for rows in inputs.values())
+    working, unmasked = model.derived(("first", outputs, may_narrow), lambda: _first_pass(model, outputs, may_narrow))
+    first = _program(model, Inference(outputs, unmasked, unmasked, dtype=dtype, **options), working, inputs)
     count = inputs["x"].shape[0]
     results = {
         name: aligned_empty((count, *out.shape[1:]), out.dtype, first.order)
@@ -90,22 +89,22 @@ def _by_holes(holes: np.ndarray, n_features: int) -> Iterator[tuple[int, np.ndar
         most = most if 2 * most <= n_features else n_features
 
 
-def _is_checked(model: Model, outputs: frozenset[str], dtype: np.dtype) -> bool:
-    return not any_needs(outputs, "tails") and isinstance(factors_of(model, outputs, dtype).kernel, CheckedKernel)
+def _first_pass(model: Model, outputs: frozenset[str], may_narrow: bool) -> tuple[np.dtype, bool]:
+    """The type that it computes in, and whether it can do without masks."""
+    if any_needs(outputs, "tails"):
+        return FLOAT64, False
+    if may_narrow and _float32_will_do(model, outputs):
+        return FLOAT32, True
+    return FLOAT64, isinstance(factors_of(model, outputs, FLOAT64).kernel, CheckedKernel)
 
 
-def _float32_will_do(model: Model, outputs: frozenset[str], inputs: Mapping[str, Rows]) -> bool:
-    def for_model() -> bool:
-        factors = factors_of(model, outputs, FLOAT32)
-        kernel: Any = factors.kernel
-        # Only a contrast of two classes knows its rounding.
-        wider = "feature_evidence" in outputs or ("action_reasons" in outputs and model.n_classes > 2)
-        if factors.evidence is not None and (wider or not weighs_in_float32(factors.evidence, model.n_features)):
-            return False
-        return _is_checked(model, outputs, FLOAT32) and scores_in_float32(kernel) and orders_risks_in_float32(model)
-
-    # Narrowing a row's float64 priors or losses could turn a small one into 0.
-    return all(rows.dtype != FLOAT64 for rows in inputs.values()) and model.derived(("float32", outputs), for_model)
+def _float32_will_do(model: Model, outputs: frozenset[str]) -> bool:
+    kernel, *_, evidence = factors_of(model, outputs, FLOAT32)
+    # Of all evidence, only a contrast of two classes knows its rounding.
+    wider = "feature_evidence" in outputs or ("action_reasons" in outputs and model.n_classes > 2)
+    if evidence is not None and (wider or not weighs_in_float32(evidence, model.n_features)):
+        return False
+    return isinstance(kernel, CheckedKernel) and scores_in_float32(kernel) and orders_risks_in_float32(model)
 
 
 def _program(

@@ -81,9 +81,8 @@ class Model(Pytree):
     @property
     def schema(self) -> Schema:
         """How to read data for this model."""
-        return Schema(
-            self.features, self.classes, self.family.levels, ignored=self.ignored, missing_shares=self.missing_shares
-        )
+        absent: dict[str, Any] = {"ignored": self.ignored, "missing_shares": self.missing_shares}
+        return self._cached("schema", lambda: Schema(self.features, self.classes, self.family.levels, **absent))
 
     def replace(self, **changes: Any) -> Self:
         """A model with some arguments changed. Nothing is fitted again, and a calibration stays.

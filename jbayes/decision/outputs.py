@@ -29,7 +29,7 @@ class Posterior:
     explanation: Any = None
 
     def __init__(self, scores: Array, joint: Array, rule: Any, tails: Any = None, uncalibrated: Any = None) -> None:
-        self.scores, self.rule, self.tails, self.uncalibrated = scores, rule, tails, uncalibrated
+        self.scores, self.joint, self.rule, self.tails, self.uncalibrated = scores, joint, rule, tails, uncalibrated
         self.peak = lax.stop_gradient(joint.max(0))
         # Each class's odds against the most probable one.
         self.log_odds = joint - self.peak

@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jbayes.arrays import AnyArray, lift, matmul, namespace, safe_log
+from jbayes.arrays import AnyArray, lift, matmul, module_of, namespace, safe_log
 from jbayes.decision.policy import REJECT, is_large_zero_one, is_zero_one, read_outlier_level, with_reject_row
 from jbayes.pytree import Pytree, Static, is_traced
 from jbayes.support.labels import Label
@@ -196,5 +196,6 @@ def reject_outliers(decision: AnyArray, typicality: AnyArray, level: float, acti
     read_outlier_level(level)
     if REJECT not in actions:
         raise ValueError("outlier_level needs the action 'reject': reject_cost=inf adds it for outliers alone")
-    xp = jnp if isinstance(decision, jax.Array) else np
-    return xp.where((typicality < level) & (decision != INVALID), actions.index(REJECT), decision)[()]
+    # A level may underflow in float32, and must still reject the rows whose typicality does.
+    outliers = (typicality < level) | ((typicality == 0) & (level > 0))
+    return module_of(decision).where(outliers & (decision != INVALID), actions.index(REJECT), decision)[()]

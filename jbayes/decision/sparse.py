@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes.arrays import FLOAT64, AnyArray, host_dtype, traced_dtype
+from jbayes.arrays import FLOAT64, AnyArray, host_dtype, module_of, traced_dtype
 from jbayes.decision.model import Model
 from jbayes.decision.outputs import any_needs
 from jbayes.densities.reductions import Reduction
-from jbayes.engine.cells import Cells, HostCells, JaxCells, each_cell, module_of, row_sums
+from jbayes.engine.cells import Cells, HostCells, JaxCells, each_cell, row_sums
 from jbayes.engine.rows import Combined, Rows
 from jbayes.engine.sparse import SparseRows, is_jax_sparse, refuse_writing_out, spans_by_size
 from jbayes.engine.workers import run_units

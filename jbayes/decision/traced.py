@@ -1,13 +1,11 @@
 """One output for JAX arrays, in the caller's precision."""
 
-import functools
 from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-from jbayes.arrays import AnyArray, traced_dtype
+from jbayes.arrays import AnyArray, matmul, traced_dtype
 from jbayes.decision.inference import Factors, Inference, factors_of, width_of
 from jbayes.decision.model import Model
 from jbayes.decision.outputs import OUTPUTS, Posterior, any_needs
@@ -17,7 +15,12 @@ from jbayes.engine.devices import replicated
 from jbayes.engine.plan import for_gpu
 from jbayes.engine.traced import over_rows
 
-_MOST_TILED_CLASSES, _MOST_TILED_WEIGHTS, _MOST_TILED_SLOPES = 4, 64, 8
+# On a CPU, a larger linear model is quicker without tiles. Its gradient is so from fewer features on.
+_MOST_TILED_CLASSES, _MOST_TILED_WEIGHTS, _MOST_TILED_DERIVATIVES = 4, 64, 8
+# Up to these sizes a linear model is quicker with its rows on the last axis.
+_MOST_TRANSPOSED_CLASSES, _MOST_TRANSPOSED_FEATURES = 12, 64
+# Rows need no centring if that would save the log odds fewer machine epsilons than this.
+_NEGLIGIBLE_ROUNDING = 16
 
 
 def compute_in_trace(model: Model, output: str, missing: bool, x: jax.Array, extras: dict[str, AnyArray]) -> jax.Array:
@@ -28,23 +31,30 @@ def compute_in_trace(model: Model, output: str, missing: bool, x: jax.Array, ext
     dtype = traced_dtype(x)
     factors = factors_of(model, frozenset([output]), dtype, model.n_features * missing)
     kept = model.derived(("kept", output, dtype, missing), lambda: replicated(factors))
-    masked, inputs = OneOutput(output, False, missing), {"x": x, **extras}
-    large = model.n_classes > _MOST_TILED_CLASSES or model.n_classes * model.n_features > _MOST_TILED_WEIGHTS
+    masked, inputs, kernel = OneOutput(output, False, missing), {"x": x, **extras}, factors.kernel
     quick = OneOutput(output, True, False) if any_needs([output], "posterior") and not missing else masked
-    whole = output in ("posterior", "log_posterior") and not (extras or for_gpu()) and factors.calibration is None
-    if whole and isinstance(factors.kernel, Linear):
-        sloped = _WholeBatch(output, "values" if model.traced else "slopes")
-        if large:
-            return over_rows(sloped, _WholeBatch(output), factors, kept, inputs, 0)
-        if model.n_features > _MOST_TILED_SLOPES and not model.traced:
-            return over_rows(sloped, quick, factors, kept, inputs, factors.width)
+    plain = output in ("posterior", "log_posterior") and not (extras or for_gpu()) and factors.calibration is None
+    if plain and isinstance(kernel, Linear):
+        centres = model.traced or model.derived(("centres", dtype), lambda: _needs_centring(kernel))
+        few = model.n_classes <= _MOST_TRANSPOSED_CLASSES and model.n_features <= _MOST_TRANSPOSED_FEATURES
+        whole = _LinearBatch(output, centres, few, model.traced)
+        if model.n_classes > _MOST_TILED_CLASSES or model.n_classes * model.n_features > _MOST_TILED_WEIGHTS:
+            return over_rows(whole, _LinearBatch(output, centres, False, False), factors, kept, inputs, 0)
+        if model.n_features > _MOST_TILED_DERIVATIVES and not model.traced:
+            return over_rows(whole, quick, factors, kept, inputs, factors.width)
     # Other kernels may hold a user's density, with tracers of its own.
-    own = isinstance(factors.kernel, CheckedKernel) and factors.evidence is None
+    own = isinstance(kernel, CheckedKernel) and factors.evidence is None
     return over_rows(masked, quick if own else None, factors, kept, inputs, width_of(model, factors))
+
+
+def _needs_centring(kernel: Linear) -> bool:
+    return not (abs(kernel.weights) * abs(kernel.centre)).sum(1).max() < _NEGLIGIBLE_ROUNDING
 
 
 @dataclass(frozen=True)
 class OneOutput:
+    """`Inference` of one output, in the precision of the factors."""
+
     name: str
     unmasked: bool
     missing: bool
@@ -57,46 +67,56 @@ class OneOutput:
 
 
 @dataclass(frozen=True)
-class _WholeBatch:
-    """A linear model's posteriors with rows first, which XLA fuses into one loop on all of a CPU's cores."""
+class _LinearBatch:
+    """A linear model's posteriors of all rows at once, which XLA spreads over all of a CPU's cores.
+
+    A bad row gives NaN by itself, and gets the gradient 0. It would still spoil the gradients of parameters, unless
+    it is replaced before the product, as `replaces_bad_rows` asks.
+    """
 
     name: str
-    # A bad row gives NaN by itself, but would spoil gradients. Those of parameters need its "values" replaced. For
-    # those of rows it is enough, and much quicker, to cut off its "slopes".
-    masks: str | None = None
+    centres: bool
+    rows_last: bool
+    replaces_bad_rows: bool
     takes_tiles = False
 
     def __call__(self, factors: Factors, rows: dict[str, jax.Array]) -> jax.Array:
         kernel, log_priors, *_ = factors
         assert isinstance(kernel, Linear)
-        x = rows["x"].astype(log_priors.dtype)
-        of_rows = functools.partial(_of_joint, self.name)
-        if self.masks == "values":
-            valid = jnp.isfinite(kernel.joint_by_rows(x, log_priors).max(1, keepdims=True))
-            return jnp.where(
-                valid, of_rows(kernel.joint_by_rows(jnp.where(valid, x, kernel.centre), log_priors)), jnp.nan
-            )
-        if self.masks == "slopes" and x.shape[1] > _MOST_TILED_SLOPES:
-            # Wide rows are not worth another pass.
-            return _with_masked_slopes(self.name, kernel.joint_by_rows(x, log_priors))
-        if self.masks == "slopes":
-            x = jnp.where(jnp.isfinite(x).all(1, keepdims=True), x, lax.stop_gradient(x))
-        return of_rows(kernel.joint_by_rows(x, log_priors))
+        x, constants, axis = rows["x"].astype(log_priors.dtype), kernel.constants + log_priors, int(not self.rows_last)
+        # Two classes share one vector, with either sign.
+        weights = jnp.concatenate([-kernel.weights, kernel.weights]) if len(constants) == 2 else kernel.weights
+        if self.centres:
+            x -= kernel.centre
+        else:
+            constants -= matmul(weights, kernel.centre)
+
+        def joint(x: jax.Array) -> jax.Array:
+            return matmul(weights, x.T) + constants[:, None] if self.rows_last else matmul(x, weights.T) + constants
+
+        if not self.replaces_bad_rows:
+            return jnp.moveaxis(_skipping_bad_rows(self.name, axis, joint(x)), axis, 1)
+        valid = jnp.isfinite(joint(x).max(axis))[:, None]
+        result = _of_joint(self.name, axis, joint(jnp.where(valid, x, 0)))
+        return jnp.where(valid, jnp.moveaxis(result, axis, 1), jnp.nan)
 
 
-def _of_joint(name: str, joint: jax.Array) -> jax.Array:
-    return jax.vmap(lambda row: getattr(Posterior(row, row, None), name)())(joint)
+def _of_joint(name: str, axis: int, joint: jax.Array) -> jax.Array:
+    """The output `name` from log joint probabilities with the classes along `axis`."""
+
+    def formula(own: jax.Array) -> jax.Array:
+        return getattr(Posterior(own, own, None), name)()
+
+    return jax.vmap(formula)(joint) if axis else formula(joint)
 
 
-_with_masked_slopes = jax.custom_jvp(_of_joint, nondiff_argnums=(0,))
+_skipping_bad_rows = jax.custom_jvp(_of_joint, nondiff_argnums=(0, 1))
 
 
-@_with_masked_slopes.defjvp
-def _masked_slopes(name: str, primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
-    result = _with_masked_slopes(name, *primals)
-    shares, moves = (
-        result if name == "posterior" else jnp.exp(result),
-        jnp.where(jnp.isnan(result[:, :1]), 0, *tangents),
-    )
-    change = moves - (shares * moves).sum(1, keepdims=True)
-    return result, shares * change if name == "posterior" else change
+@_skipping_bad_rows.defjvp
+def _derivative(name: str, axis: int, primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, ...]:
+    result = _skipping_bad_rows(name, axis, *primals)
+    posterior = result if name == "posterior" else jnp.exp(result)
+    tangent = jnp.where(jnp.isnan(jax.lax.index_in_dim(result, 0, axis)), 0, *tangents)
+    change = tangent - (posterior * tangent).sum(axis, keepdims=True)
+    return result, posterior * change if name == "posterior" else change

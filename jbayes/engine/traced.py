@@ -14,6 +14,8 @@ from jbayes.engine.backends.backend import Arrays, RowFunction
 from jbayes.engine.backends.choice import first_compiled
 from jbayes.engine.backends.xla import tiled
 from jbayes.engine.devices import PerDevice
+from jbayes.engine.plan import for_gpu
+from jbayes.engine.tiles import map_tiles
 from jbayes.pytree import is_traced
 from jbayes.support.meshes import explicit_mesh, with_auto_axes
 
@@ -70,6 +72,8 @@ def _quick_unless_differentiated(function: RowFunction, quick: RowFunction, widt
 
     @custom_vmap
     def values(params: Any, rows: Arrays) -> Array:
+        if not for_gpu():
+            return map_tiles(functools.partial(quick, params), rows, width, differentiable=False)
         if _is_symbolic(rows["x"]):
             return tiled(quick, width, params, rows)
         return first_compiled(lambda backend: backend.for_trace(quick, params, rows, width))(params, rows)

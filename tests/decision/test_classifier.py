@@ -59,6 +59,10 @@ def test_an_infinite_loss_on_an_impossible_class_costs_nothing():
     assert model.decide([7.0]) == 0
 
 
+def test_an_outlier_level_below_float32():
+    assert jb.Classifier(LINE, outlier_level=1e-60).decide(jnp.array([[12.0], [99.0]])).tolist() == [1, 2]
+
+
 def test_losses_beyond_float32():
     model = jb.Classifier(LINE, loss=[[0, 1e60], [1, 0]])
     x = np.linspace(-60, 0, 61, dtype=np.float32)[:, None]

@@ -17,8 +17,13 @@ def everything(model, x):
     return {method: getattr(model, method)(x) for method in METHODS}
 
 
-@pytest.mark.parametrize("enabled", [False, True])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("kind", "enabled"),
+    [
+        *[("lda", False), ("lda", True), ("qda", False), ("naive", True)],
+        *(pytest.param(*own, marks=pytest.mark.slow) for own in [("qda", True), ("naive", False)]),
+    ],
+)
 def test_jit_and_vmap(kind, enabled):
     models = [random_model(kind, seed=seed, reject_cost=0.3) for seed in range(2)]
     model, x = models[0], draw(models[0], 20)[0]

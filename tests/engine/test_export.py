@@ -24,7 +24,7 @@ def reloaded(function, *arguments):
 def test_a_symbolic_batch_of_any_size():
     model = random_model("qda", reject_cost=0.3)
     call, x = reloaded(model.risk, rows()), draw(model, 5001)[0].astype(np.float32)
-    for count in 1, 5001:
+    for count in 1, 9, 5001:
         assert_allclose(call(x[:count]), answers(model, x[:count])["risk"], atol=1e-5)
     many = jax.ShapeDtypeStruct((1_000_001, 16), np.float32)
     wide = jax.jit(reloaded(random_model("qda", 8, 16).decide, rows("b, 16"))).lower(many).compile()

@@ -1,7 +1,7 @@
 import jax
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
 import jbayes as jb
 from jbayes.persistence import saved
@@ -69,3 +69,20 @@ def test_mistakes_in_toml(tmp_path, old, new, message):
     (tmp_path / "bad.toml").write_text((ROOT / "configs/fish.toml").read_text().replace(old, new))
     with pytest.raises(ValueError, match=rf"bad\.toml: .*{message}"):
         jb.load(tmp_path / "bad.toml")
+
+
+def test_every_key_of_format_2_still_opens():
+    model = jb.load(ROOT / "tests/models/2/calibrated.jbayes")
+    assert (model.classes, model.features, model.codes) == (("good", "bad"), ("a", "b", "c"), (3, 7))
+    assert model.missing_shares.tolist() == [0.1, 0, 0]
+    assert model.profile.histograms.n == pytest.approx(600)
+    # The densities are unit normals at 0 and 1, and "c" is ignored. The last row is an outlier.
+    x = np.array([[0, 0, 99], [4, 3, np.nan], [-9, 0, 0]])
+    log_odds = (x[:, :2].sum(1) - 1) / 2 - 0.5 + np.log(0.25 / 0.75)
+    assert_allclose(model.posterior(x)[:, 1], 1 / (1 + np.exp(-log_odds)))
+    assert_array_equal(model.loss_matrix, [[0, 2], [1, 0], [0.5, 0.5]])
+    assert model.decide(x).tolist() == [0, 1, 2]
+
+
+def test_a_loss_that_is_not_stored_is_zero_one():
+    assert_array_equal(jb.load(ROOT / "tests/models/2/many_classes.jbayes").loss, 1 - np.eye(128))

@@ -41,7 +41,11 @@ def test_every_family_against_scipy(name):
     x = rows_of(name, 12)
     x[0, 0], x[1, 1], x[2, 3], x[3] = np.nan, np.inf, -np.inf, np.nan
     exported = jb.to_onnx(families.model_of(name).replace(loss=LOSS, reject_cost=0.6))
-    posterior, risk, decision = session_of(exported).run(None, {"x": x})
+    posterior, risk, decision = (session := session_of(exported)).run(None, {"x": x})
+    # A few sound rows take no loop, and each bad one must be found by itself.
+    for part in slice(4, None), slice(0, 0), *(slice(at, at + 1) for at in range(4)):
+        for found, whole in zip(session.run(None, {"x": x[part]}), (posterior, risk, decision), strict=True):
+            np.testing.assert_allclose(found, whole[part], atol=1e-6)
     expected = expected_posterior(name, x[4:])
     risks = np.column_stack([expected @ np.transpose(LOSS), np.full(8, 0.6)])
     np.testing.assert_allclose(posterior[4:], expected, atol=1e-6)
@@ -224,6 +228,11 @@ def test_a_users_own_density():
     terms = np.nan_to_num(stats.gamma.logpdf(x[[0, 1, 3], None], shapes))
     np.testing.assert_allclose(posterior[[0, 1, 3]], special.softmax(terms.sum(2), 1), atol=1e-6)
     assert decision[2] == jb.INVALID
+
+
+def test_a_nan_that_a_users_density_makes_of_a_finite_row():
+    model = jb.Classifier(Plain(lambda x: jnp.stack([jnp.log(x).max(), 0.0])))
+    assert check_export(model, [[-1, 2], [2, -1], [0.5, 0.25]])[2].tolist() == [jb.INVALID, jb.INVALID, 1]
 
 
 def test_a_users_loop_never_sees_infinity():

@@ -48,6 +48,18 @@ def test_special_functions():
     agree([special.gammaln, jnp.sin, jnp.cos, jnp.tan, jnp.arcsinh, lambda x: x % 1.5], ROWS)
 
 
+def test_nan_is_neither_dropped_nor_misplaced():
+    rows = np.where(np.eye(len(ROWS), D, dtype=bool) | (rng.random(ROWS.shape) < 0.1), np.nan, ROWS)
+    agree(
+        [
+            lambda x: [f(x.reshape(2, 3), axis) for f in (jnp.max, jnp.min, jnp.argmax, jnp.argmin) for axis in (0, 1)],
+            lambda x: (jnp.maximum(x, 0), jnp.minimum(1, x), jnp.maximum(x, x[::-1]), x.clip(-1, 1), jnp.sign(x)),
+            lambda x: (jnp.sort(x), lax.top_k(x, 2)[0], jnp.exp(x), jnp.tanh(x), jnp.log1p(abs(x)), index(x)),
+        ],
+        rows,
+    )
+
+
 @pytest.mark.slow
 def test_the_incomplete_beta_function():
     a, b = np.array([0.5, 1.25, 3, 20, 500])[:, None, None], np.array([0.5, 1, 6.5, 64, 1000])[:, None]

@@ -103,6 +103,9 @@ class Elementwise(Tensors):
         assert result is not None
         return result
 
+    def is_nan(self, x: Value) -> Value:
+        return self.operate("not", self.operate("eq", x, x))
+
     def wrapped(self, x: Value) -> Value:
         """Integers, as uint32 holds them."""
         if x.known:
@@ -147,7 +150,12 @@ class Elementwise(Tensors):
             every = name in ("reduce_and", "reduce_min")
             marks = self.cast(self.operate("not", x) if every else x, np.float32)
             return self.operate("eq" if every else "gt", self.reduce_axes("reduce_sum", marks, axes), 0)
-        x = self.cast(x, np.int32) if x.dtype == BOOL else x
+        found = x = self.cast(x, np.int32) if x.dtype == BOOL else x
         for axis in sorted(axes, reverse=True):
-            x = self.reduce(REDUCTIONS[name], x, axis)
-        return x
+            found = self.reduce(REDUCTIONS[name], found, axis)
+        if x.dtype.kind != "f" or name in ("reduce_sum", "reduce_prod"):
+            return found
+        # In JAX a NaN is the greatest and the least, where a runtime may skip it. A sum of sizes is NaN only if one is.
+        sizes = self.reduce_axes("reduce_sum", self.operate("abs", x), axes)
+        first_nan = self.reduce_axes(name.replace("min", "max"), self.is_nan(x), axes) if "arg" in name else sizes
+        return self.select(self.is_nan(sizes), found, first_nan)

@@ -59,7 +59,7 @@ def to_onnx(model: Classifier, path: str | os.PathLike[str] | None = None, *, mi
     x = graph.takes(np.float32, ("rows", model.n_features), "x")
     # Constants overflow and divide by 0 in NumPy as they would in JAX, which does not warn.
     with use_cpu(), jax.enable_x64(True), np.errstate(all="ignore"):
-        results = graph.over_rows(x, model.n_features, list(passes_of(model, missing)))
+        results = graph.over_batch(x, model.n_features, list(passes_of(model, missing)))
     for name, result in zip(OUTPUTS, results, strict=True):
         graph.gives(result.name, result.dtype, ("rows", *result.shape), name)
     try:

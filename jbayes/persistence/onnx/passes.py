@@ -12,8 +12,10 @@ from jaxtyping import Array, Float
 from jbayes.arrays import FLOAT32, FLOAT64, cast
 from jbayes.decision.inference import Factors, Inference, factors_of
 from jbayes.decision.model import Model
+from jbayes.decision.policy import is_zero_one
 from jbayes.decision.precision import orders_risks_in_float32
 from jbayes.decision.rule import INVALID, reject_outliers
+from jbayes.densities.kernel import CheckedKernel
 from jbayes.persistence.onnx.tiles import Pass
 from jbayes.support.labels import level_values, listing
 
@@ -27,7 +29,8 @@ def passes_of(model: Model, missing: bool) -> Iterator[Pass]:
     """For rows of all the model's features. With `missing`, NaN is integrated out."""
     used, scoring = model.used, model.without_ignored()
     rounded, errors = _rounded_levels(model)
-    d = len(used)
+    # A checked kernel gives no posterior for a row that is not finite, so the row itself needs no test.
+    d, checked = len(used), isinstance(factors_of(scoring, _DECIDING, FLOAT64).kernel, CheckedKernel)
 
     def read(row: Float[Array, " d"]) -> Float[Array, "1 d"]:
         x = row.astype(FLOAT64)
@@ -43,10 +46,9 @@ def passes_of(model: Model, missing: bool) -> Iterator[Pass]:
             posterior, risk, decision = (results[name][0] for name in OUTPUTS)
             if model.outlier_level is not None:
                 decision = reject_outliers(decision, results["typicality"][0], model.outlier_level, model.actions)
-            # Not every runtime carries NaN through every operator, so the row itself is tested.
-            again = (
-                results["unsettled"][0] | ~jnp.isfinite(row.sum()) if holes is None else jnp.isnan(row).sum() > holes
-            )
+            again = results["unsettled"][0] if holes is None else jnp.isnan(row).sum() > holes
+            if holes is None and not checked:
+                again |= ~jnp.isfinite(row.sum())
             return posterior.astype(FLOAT32), risk.astype(FLOAT32), decision.astype(np.int64), again
 
         return Pass(function, leaves)
@@ -54,7 +56,7 @@ def passes_of(model: Model, missing: bool) -> Iterator[Pass]:
     def width(holes: int) -> int:
         return factors_of(scoring, _DECIDING, FLOAT64, holes).width
 
-    quick = make(functools.partial(_quick, FLOAT32 if orders_risks_in_float32(model) else FLOAT64))
+    quick = make(functools.partial(_quick, model))
     # A user's loop might never end on a row that is not finite.
     if "while[" not in str(jax.make_jaxpr(quick.function)(*quick.parameters, np.zeros(model.n_features, FLOAT32))):
         yield quick
@@ -63,17 +65,27 @@ def passes_of(model: Model, missing: bool) -> Iterator[Pass]:
         yield make(functools.partial(_careful, holes), holes)
 
 
-def _quick(
-    dtype: np.dtype, x: Float[Array, "1 d"], factors: Factors, distances: Factors | None = None
-) -> dict[str, Any]:
-    """With no masks. Log odds are float64, since features may cancel in them, and what follows is in `dtype`."""
+def _quick(model: Model, x: Float[Array, "1 d"], factors: Factors, distances: Factors | None = None) -> dict[str, Any]:
+    """With no masks. Log odds are float64, since features may cancel in them, and what follows is float32 if it may."""
+    dtype = FLOAT32 if orders_risks_in_float32(model) else FLOAT64
     posterior = factors._replace(rule=cast(factors.rule, dtype)).posterior(factors.kernel(x))
+    best, peak = most_probable_class(posterior.joint[:, 0])
+    posterior.log_odds = posterior.joint - peak
     posterior.odds, posterior.rechecked = jnp.exp(posterior.log_odds.astype(dtype)), True
     results = {name: getattr(posterior, name)().T for name in OUTPUTS}
     if distances is not None:
         results["typicality"] = distances.posterior(distances.kernel(x), distances.kernel.tails(x)).typicality()
     # Log odds are never above 0, so only NaN fails this.
-    return results | {"unsettled": ~(posterior.log_odds.sum(0) <= 0) | (results["decision"] == INVALID)}
+    results["unsettled"] = ~(posterior.log_odds.sum(0) <= 0)
+    if model.reject_cost is None and is_zero_one(model.loss):
+        return results | {"decision": best[None]}
+    return results | {"unsettled": results["unsettled"] | (results["decision"] == INVALID)}
+
+
+@jax.jit
+def most_probable_class(joint: Float[Array, " C"]) -> tuple[Array, Array]:
+    """Its index and its value. The tracer knows this call by its name, and finds both in one pass that ignores NaN."""
+    return joint.argmax(), joint.max()
 
 
 def _careful(holes: int, x: Float[Array, "1 d"], factors: Factors, distances: Factors | None = None) -> dict[str, Any]:

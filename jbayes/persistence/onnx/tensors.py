@@ -210,8 +210,8 @@ class Tensors(Graph):
             found = self.node("Gather", table.dtype, _long(dims), table.by_row, cells, self.tensor(index, index_dims))
         elif table.by_row:
             places = self.filled(index.seen_as((n, width), (n, 1)))
-            cells, places = self.lanes(table, (count, width)), self.lanes(places, (n, width))
-            found = self.node("GatherElements", table.dtype, (n, width), True, cells, places, axis=0)
+            cells, places = self.lanes(table, (count, *_long([width]))), self.lanes(places, (n, *_long([width])))
+            found = self.node("GatherElements", table.dtype, (n, *_long([width])), True, cells, places, axis=0)
         elif width == 1:
             # For single numbers this is five times as fast as Gather.
             name = self.add("GatherElements", self.tensor(table, (count,)), self.tensor(index, (ROWS,)))

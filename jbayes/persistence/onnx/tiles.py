@@ -38,9 +38,22 @@ class Tiles(Tracer):
         # For the name of each tile with its rows last: the tile as it came, and its number of features.
         self._tiles: dict[str, tuple[str, int]] = {}
 
-    def over_rows(self, x: str, n_features: int, passes: Sequence[Pass]) -> list[Result]:
-        """The results for the (rows, `n_features`) tensor x. All tiles are equal, so the last may be padded."""
-        one, most, outer = ints(1), self.new_name(), self.rows
+    def over_batch(self, x: str, n_features: int, passes: Sequence[Pass]) -> list[Result]:
+        """`over_rows`, but a batch that fits in one tile, and that the first pass settles, takes no loop."""
+        count, most = self.add("Shape", x, end=1), self.new_name()
+        many = self.add("Greater", count, most)
+        # A larger batch spends one row here, which is cheaper than a second branch.
+        self.rows = self.add("Where", many, ints(1), count)
+        *values, again = self._run(self.add("Slice", x, ints(0), self.rows), n_features, passes[0])
+        in_loop = self.add("Or", many, self.any_row(again))
+        return self._unless(in_loop, values, lambda: self.over_rows(x, n_features, passes, most))
+
+    def over_rows(self, x: str, n_features: int, passes: Sequence[Pass], most: str = "") -> list[Result]:
+        """The results for the (rows, `n_features`) tensor x. All tiles are equal, so the last may be padded.
+
+        `most` names the constant that is to hold the most rows of a tile.
+        """
+        one, most, outer = ints(1), most or self.new_name(), self.rows
         count = self.add("Shape", x, end=1)
 
         def shared_out(among: str) -> str:
@@ -74,7 +87,7 @@ class Tiles(Tracer):
     def product(self, a: Value, b: Value) -> Value:
         """A thin matrix times the rows, or the centred rows, reads the tile as it came. That saves most passes."""
         count, m, k = a.shape
-        if not (a.known and b.by_row and count == 1 and b.dims == (1, k, 1) and 2 * m <= k):
+        if not (a.known and b.by_row and count == 1 and b.dims == (1, k, 1) and m <= k):
             return super().product(a, b)
         columns, centre, weights = b.data, np.zeros((k, 1), b.dtype), self.filled(a).data[0]
         if (chain := self.sources(columns, "Sub", "Cast")) and chain[0].inputs[1] in self.constants:
@@ -86,29 +99,33 @@ class Tiles(Tracer):
         found = self.node("Gemm", b.dtype, [m], True, weights, tile, -weights @ centre, transB=1)
         return found.seen_as((1, m, 1), (1, m, 1))
 
-    def _on_tile(self, tile: str, n_features: int, passes: Sequence[Pass]) -> list[Result]:
-        (function, parameters), *later = passes
+    def _run(self, tile: str, n_features: int, own: Pass) -> list[Value]:
         row = self.permuted(tile, (1, 0), np.float32, [n_features])
         self._tiles[row.data] = tile, n_features
-        *values, again = (self.filled(x, True) for x in self.call(function, *map(Value.constant, parameters), row))
+        return [self.filled(x, True) for x in self.call(own.function, *map(Value.constant, own.parameters), row)]
 
-        def by_rows() -> list[Result]:
-            tensors = [self.lanes(x, x.shape) for x in values]
-            return [
-                Result(self.add("Transpose", tensor, perm=(1, 0)) if x.shape else tensor, x.dtype, x.shape)
-                for x, tensor in zip(values, tensors, strict=True)
-            ]
+    def _on_tile(self, tile: str, n_features: int, passes: Sequence[Pass]) -> list[Result]:
+        *values, again = self._run(tile, n_features, passes[0])
 
-        if not later:
-            return by_rows()
-        # A branch must write its results anew, so each has the transposing to do.
-        with self.scope() as as_they_are:
-            for result in (results := by_rows()):
-                self.gives(result.name, result.dtype)
-        with self.scope() as replaced:
+        def corrected() -> list[Result]:
             places = self.add("Reshape", self.add("NonZero", self.lanes(again, ())), ints(ROWS, 1))
-            better = self.over_rows(self.add("GatherND", tile, places), n_features, later)
-            for old, new in zip(by_rows(), better, strict=True):
-                self.gives(self.add("ScatterND", old.name, places, new.name), old.dtype)
-        names = self.add_many("If", len(results), self.any_row(again), then_branch=replaced, else_branch=as_they_are)
+            better = self.over_rows(self.add("GatherND", tile, places), n_features, passes[1:])
+            pairs = zip(map(self._rows_first, values), better, strict=True)
+            return [old._replace(name=self.add("ScatterND", old.name, places, new.name)) for old, new in pairs]
+
+        return self._unless(self.any_row(again), values, corrected) if passes[1:] else [*map(self._rows_first, values)]
+
+    def _rows_first(self, x: Value) -> Result:
+        tensor = self.lanes(x, x.shape)
+        return Result(self.add("Transpose", tensor, perm=(1, 0)) if x.shape else tensor, x.dtype, x.shape)
+
+    def _unless(self, condition: str, values: list[Value], instead: Callable[[], list[Result]]) -> list[Result]:
+        """The `values`, or other results if the condition holds."""
+        branches: dict[str, Any] = {}
+        # A branch must write its results anew, so each has the transposing to do.
+        for name, make in ("then_branch", instead), ("else_branch", lambda: [*map(self._rows_first, values)]):
+            with self.scope() as branches[name]:
+                for result in (results := make()):
+                    self.gives(result.name, result.dtype)
+        names = self.add_many("If", len(results), condition, **branches)
         return [result._replace(name=name) for result, name in zip(results, names, strict=True)]

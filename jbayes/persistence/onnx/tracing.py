@@ -61,7 +61,9 @@ class Tracer(Control):
         name, options = equation.primitive.name, equation.params
         taken, outs = ([each.aval for each in side] for side in (equation.invars, equation.outvars))
         if name == "jit" and options["name"] == "first_least" and len(operands) == 1:
-            return [self.cast(self.reduce_axes("argmin", operands[0], [0]), outs[0].dtype)]
+            return [self.cast(self.reduce("ArgMin", operands[0], 0), outs[0].dtype)]
+        if name == "jit" and options["name"] == "most_probable_class" and len(operands) == 1:
+            return [best := self.reduce("ArgMax", operands[0], 0), self.take(operands[0], best)]
         if name == "jit" and options["name"] in BY_NAME and "bitcast_convert_type" in str(options["jaxpr"]):
             return self.call(BY_NAME[options["name"]], *operands)
         if name in _CALLS:
@@ -153,11 +155,7 @@ class Tracer(Control):
                 return [self.node("CumSum", dtype, x.shape, x.by_row, cells, axis, reverse=int(options["reverse"]))]
             case "top_k" | "sort", [x]:
                 axis = options.get("axis", options.get("dimension", -1)) % len(x.shape)
-                cells, count = self.lanes(self.filled(x), x.shape), ints(outs[0].shape[axis])
-                names = self.add_many("TopK", 2, cells, count, axis=axis, largest=int(name == "top_k"), size=x.size)
-                found = [
-                    Value.stored(*own, outs[0].shape, x.by_row) for own in zip(names, (dtype, np.int64), strict=True)
-                ]
+                found = self._sorted(x, axis, outs[0].shape, name == "top_k")
                 return [self.cast(x, out.dtype) for x, out in zip(found, outs, strict=False)]
             case "scan", _:
                 return self.scan(options, operands, outs)
@@ -169,6 +167,14 @@ class Tracer(Control):
             case _ if name in _MOVES and all(x.known or at in _MOVES[name] for at, x in enumerate(operands)):
                 return [self._moved(equation, operands, _MOVES[name])]
         return None
+
+    def _sorted(self, x: Value, axis: int, shape: Sequence[int], descending: bool) -> tuple[Value, Value]:
+        """The first values along an axis, and their indices. NaN is the greatest, which ONNX leaves open."""
+        keys = self.select(self.is_nan(x), x, Value.constant(np.inf, x.dtype)) if x.dtype.kind == "f" else x
+        cells, keys = (self.lanes(self.filled(each), x.shape) for each in (x, keys))
+        order = self.add_many("TopK", 2, keys, ints(shape[axis]), axis=axis, largest=int(descending), size=x.size)[1]
+        values = self.node("GatherElements", x.dtype, shape, x.by_row, cells, order, axis=axis)
+        return values, Value.stored(order, np.int64, shape, x.by_row)
 
     def _moved(self, equation: Any, operands: list[Value], moving: list[int]) -> Value:
         """JAX moves the elements' numbers in their place, which shows where each of the result's comes from."""
