@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from jbayes.decision.classifier import Classifier
 from jbayes.densities.discrete import NoExactFormError
 from jbayes.evaluation.exact.analysis import Analysis, analyze
@@ -28,11 +30,13 @@ class Comparison(NamedTuple):
     simulated: Simulation
 
     def figure(self, name: str) -> tuple[Any, Any]:
-        return getattr(self.exact, name, None), getattr(self.simulated, name)
+        """The exact value, or None if it is not known, and the simulated one."""
+        exact = getattr(self.exact, name, None)
+        return None if exact is None or np.isnan(exact).any() else exact, getattr(self.simulated, name)
 
     def _has_logs(self) -> bool:
         exact, simulated = self.figure("log_error")
-        return min(exact, simulated.value) > -float("inf")
+        return exact is not None and min(exact, simulated.value) > -np.inf
 
     def agrees(self, name: str, widths: float = _AGREEMENT_WIDTHS) -> bool | None:
         """For "error" or "risk". None if there is nothing to compare."""

@@ -128,12 +128,12 @@ def roc(
     _check_two_classes("roc", model, truth)
     if log_cuts is not None:
         log_cuts = _checked_list(log_cuts, "log_cuts", -np.inf, "a cut must be a number")
-    if data is not None or y is not None:
+    if data is not None or y is not None or weights is not None:
         if data is None or y is None or key is not None or truth is not None:
             raise ValueError("a measured curve needs both data and y, and neither key nor truth")
         return measured_roc(model, read_batch(data, model.schema, y, weights), log_cuts)
     if key is None:
-        return Roc(*roc_curves.roc(model, truth, log_cuts))
+        return Roc(*roc_curves.roc(model.minimum_error(), truth, log_cuts))
     count = units.check_run(key, n)
     if log_cuts is None:
         pilot = _counted_roc(model, truth, jax.random.fold_in(key, np.uint32(2**31)), _PILOT_ROWS, _COARSE_CUTS)
@@ -176,7 +176,7 @@ def neyman_pearson(
     if not (np.ndim(false_alarm) == 0 if is_traced(false_alarm) else _is_share(false_alarm)):
         raise ValueError(f"false_alarm is {false_alarm!r}, but must be one number between 0 and 1")
     if key is None:
-        return Roc(*roc_curves.neyman_pearson(model, truth, lift(false_alarm)[1]))
+        return Roc(*roc_curves.neyman_pearson(model.minimum_error(), truth, lift(false_alarm)[1]))
     count, cuts = units.check_run(key, n), _COARSE_CUTS
     # Each pass draws the same samples, and looks more closely.
     for _ in range(3):

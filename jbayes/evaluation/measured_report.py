@@ -10,7 +10,7 @@ import numpy as np
 
 from jbayes.arrays import divide
 from jbayes.decision.classifier import Classifier
-from jbayes.decision.policy import is_large_zero_one
+from jbayes.decision.policy import is_zero_one
 from jbayes.decision.row_policy import LossCell
 from jbayes.evaluation.counts import Counts
 from jbayes.evaluation.probabilities import PosteriorTally, Reliability, posterior_figures
@@ -154,7 +154,7 @@ def report_of(
     error = None if wrong is None else counted_mean(wrong, judged, priors)
     if cells:
         risk = measured_risk(loss, cells, tally.losses, judged.table(), priors)
-    elif error is not None and is_large_zero_one(loss) and model.actions == model.classes:
+    elif error is not None and is_zero_one(loss) and model.actions == model.classes:
         risk = error
     else:
         risk = counted_mean(loss, judged, priors)

@@ -66,24 +66,27 @@ def tally_posteriors(log_posterior: np.ndarray, codes: np.ndarray, weights: np.n
     kept = (codes != UNLABELLED) & ~np.isnan(log_posterior[:, 0]) & (True if weights is None else weights > 0)
     if not kept.all():
         log_posterior, codes, weights = log_posterior[kept], codes[kept], None if weights is None else weights[kept]
-    count, n_classes = log_posterior.shape
-    own = log_posterior[np.arange(count), codes].astype(np.float64)
-    brier = np.expm1(own) ** 2
+    (count, n_classes), codes = log_posterior.shape, codes.astype(np.intp)
+    own = log_posterior.ravel()[np.arange(0, count * n_classes, n_classes) + codes]
+    losses = np.negative(own, dtype=np.float64)
+    brier = np.expm1(own, dtype=np.float64) ** 2
     if n_classes == 2:
         # Two classes' terms of the Brier score are equal, and by custom only one is counted.
-        named, rankings = np.ones(count, int), _rank_odds(log_posterior, codes, weights)
+        claimed, true, rankings = np.exp(log_posterior[:, 1]), codes, _rank_odds(log_posterior, codes, weights)
     else:
-        named, (squares, rankings) = log_posterior.argmax(1), _each_against_the_rest(log_posterior, own, codes, weights)
+        runner_up, squares, rankings = _each_against_the_rest(log_posterior, own, codes, weights)
+        claimed, true, tied = np.exp(np.maximum(own, runner_up)), own > runner_up, np.flatnonzero(own == runner_up)
+        true[tied] = log_posterior[tied].argmax(1) == codes[tied]
         brier += squares
 
     def by(cells: np.ndarray, size: int, values: Any = None) -> np.ndarray:
         return np.bincount(cells, values if weights is None else weights * (1 if values is None else values), size)
 
-    sums = [by(codes, n_classes, values) for values in (None, -own, own**2, brier, brier**2)]
-    claimed = np.exp(log_posterior[np.arange(count), named])
-    cells = np.minimum(claimed * BINS, BINS - 1).astype(int) * n_classes + codes
-    bins = [by(cells, BINS * n_classes, values).reshape(BINS, -1) for values in (None, claimed, named == codes)]
-    return PosteriorTally(np.array(sums, float), np.array(bins, float), *rankings)
+    cells = np.minimum(claimed * BINS, BINS - 1).astype(np.intp) * n_classes + codes
+    misses, hits = by(2 * cells + true, 2 * BINS * n_classes).reshape(-1, 2).T
+    bins = np.array([misses + hits, by(cells, BINS * n_classes, claimed), hits], float).reshape(3, BINS, n_classes)
+    sums = [by(codes, n_classes, values) for values in (losses, losses**2, brier, brier**2)]
+    return PosteriorTally(np.array([bins[0].sum(0), *sums]), bins, *rankings)
 
 
 def _rank_odds(log_posterior: np.ndarray, codes: np.ndarray, weights: np.ndarray | None) -> list[Ranked]:
@@ -91,16 +94,20 @@ def _rank_odds(log_posterior: np.ndarray, codes: np.ndarray, weights: np.ndarray
     odds = np.clip(log_posterior[:, 1] - log_posterior[:, 0], -GREATEST_SCORE, GREATEST_SCORE)
     return [
         Ranked.of(odds[members][None], None if weights is None else weights[members], _MOST_RANKED // 2)
-        for members in (codes == 0, codes == 1)
+        for members in map(np.flatnonzero, (codes == 0, codes == 1))
     ]
 
 
 def _each_against_the_rest(
     log_posterior: np.ndarray, own: np.ndarray, codes: np.ndarray, weights: np.ndarray | None
-) -> tuple[np.ndarray, list[Ranked]]:
-    """Each row's sum of squared posteriors of the wrong classes, and the rankings, a few classes at a time."""
+) -> tuple[np.ndarray, np.ndarray, list[Ranked]]:
+    """Of each row's wrong classes, the greatest log posterior and the sum of squared posteriors; and the rankings.
+
+    It takes a few classes at a time, with the rows on the last axis.
+    """
     count, n_classes = log_posterior.shape
     most, squares, negatives, positives = max(_MOST_RANKED // (2 * n_classes), _FEWEST_RANKED), np.zeros(count), [], []
+    runner_up = np.full(count, -np.inf, own.dtype)
     # NumPy sorts small integers in linear time.
     order = np.argsort(codes.astype(np.min_scalar_type(n_classes)), kind="stable")
     starts = np.append(0, np.bincount(codes, minlength=n_classes).cumsum())
@@ -108,8 +115,9 @@ def _each_against_the_rest(
         rows = order[starts[span.start] : starts[span.stop]]
         classes = codes[rows] - span.start
         logs = np.maximum(log_posterior[:, span].T, -GREATEST_SCORE, order="C")
-        chances = np.exp(logs)
-        chances[classes, rows], logs[classes, rows] = 0, np.inf
+        logs.ravel()[cells := classes * count + rows] = -np.inf
+        chances, runner_up = np.exp(logs), np.maximum(runner_up, logs.max(0))
+        logs.ravel()[cells] = np.inf
         squares += np.einsum("ji,ji->i", chances, chances)
         negatives.append(Ranked.of(logs, weights, most))
         places = np.arange(starts[span.start], starts[span.stop]) - starts[codes[rows]]
@@ -119,7 +127,7 @@ def _each_against_the_rest(
             shares = np.zeros(scores.shape)
             shares[classes, places] = weights[rows]
         positives.append(Ranked.of(scores, shares, most))
-    return squares, [Ranked.stacked(negatives), Ranked.stacked(positives)]
+    return runner_up, squares, [Ranked.stacked(negatives), Ranked.stacked(positives)]
 
 
 def posterior_figures(tally: PosteriorTally, priors: np.ndarray | None) -> dict[str, Any]:

@@ -38,12 +38,17 @@ class Normals(NamedTuple):
     def roots(self) -> Float[jax.Array, "C d d"]:
         return self.factors()[0]
 
+    def compact(self) -> "Normals":
+        """With one covariance, if those of the classes are known to be equal."""
+        equal = self.cov.ndim == 3 and not is_traced(self.cov) and (self.cov == self.cov[0]).all()
+        return Normals(self.means, self.cov[0]) if equal else self
+
     def pick(self, classes: AnyArray) -> "Normals":
         return Normals(self.means[classes], self.cov if self.cov.ndim == 2 else self.cov[classes])
 
 
 class Rest(NamedTuple):
-    """So many more features, which are independent, with mean 0 and one variance in each class."""
+    """`copies` more features outside a low-rank problem's span: independent, of mean 0 and one variance in a class."""
 
     variances: Float[AnyArray, " C"]
     copies: AnyArray

@@ -1,4 +1,4 @@
-"""How well a score ranks two groups of rows: their distributions in bounded memory, and the AUC."""
+"""The AUC (the Mann-Whitney statistic) with DeLong's variance, from quantile sketches that add in bounded memory."""
 
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple

@@ -1,4 +1,7 @@
-"""A rule and its truth in as few features as give the same errors. Low-rank classes never become (d, d) matrices."""
+"""Sufficient statistics: a rule and its truth in as few features as give the same errors.
+
+Low-rank classes never become (d, d) matrices.
+"""
 
 from typing import Any
 
@@ -13,7 +16,7 @@ from jbayes.densities.family import Family
 from jbayes.densities.gaussian import Gaussian
 from jbayes.densities.general_mixture import Mixture
 from jbayes.densities.low_rank import LowRankGaussian
-from jbayes.densities.normal.spread import Spread
+from jbayes.densities.normal.factored import Factored
 from jbayes.densities.transforms import Projection, Transform
 from jbayes.evaluation.derivatives import no_derivative, no_second_derivative
 from jbayes.evaluation.problem import (
@@ -117,7 +120,7 @@ def _transformed(family: Family, transform: Transform) -> Family | None:
     if not isinstance(transform, Projection) or (normals := _normal_components(family)) is None:
         return None
     return _regrouped(
-        family, Gaussian(matmul(normals.means, transform.matrix), Spread.of(normals).along(transform.matrix))
+        family, Gaussian(matmul(normals.means, transform.matrix), Factored.covariances(normals).along(transform.matrix))
     )
 
 
@@ -152,7 +155,9 @@ def _discriminant_axes(rule: LowRankGaussian, truth: Any) -> tuple[Gaussian, Gau
         basis = true_basis = _white_basis(np, weights, loadings)[0]
 
     def along(normals: Any, basis: AnyArray) -> Gaussian:
-        return Gaussian(matmul(normals.means - rule.means[0], basis * scales), Spread.of(normals).along(basis * scales))
+        return Gaussian(
+            matmul(normals.means - rule.means[0], basis * scales), Factored.covariances(normals).along(basis * scales)
+        )
 
     own = along(rule, basis)
     return own, own if truth is None else along(truth, true_basis)

@@ -63,6 +63,7 @@ def test_a_shared_transform_changes_no_error():
     ]
     assert jb.analyze(*bent).error == jb.analyze(model, truth).error
     assert jb.bayes_error(bent[0]) == jb.bayes_error(model)
+    assert_allclose(jb.roc(bent[0].replace(reject_cost=1, outlier_level=0.1), [0.0]), jb.roc(model, [0.0]))
     for pair in ((bent[0], truth), (model, bent[1])):
         with pytest.raises(jb.NoExactFormError):
             jb.analyze(*pair)

@@ -286,6 +286,8 @@ def test_names_and_values_do_not_recompile(compilations):
         (lambda: jb.analyze(random_model("qda")), "simulate"),
         (lambda: jb.analyze(TILTED, TILTED.replace(classes=["a", "b"])), "classes"),
         (lambda: jb.analyze(TILTED, TILTED.subset([0])), "1 against 2"),
+        (lambda: jb.error_reject(jb.Classifier(jb.Gaussian(np.arange(101.0)[:, None], [[1]]))), "on a line"),
+        (lambda: jb.roc(TILTED, weights=[1, 2]), "both data and y"),
         (lambda: jb.analyze(TILTED.density), "must be a Classifier"),
         (lambda: jb.analyze(jax.tree.map(lambda leaf: np.stack([leaf, leaf]), TILTED)), "vmap"),
         (lambda: jb.snr(random_model("qda")), "two classes"),

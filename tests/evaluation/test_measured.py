@@ -74,6 +74,13 @@ def test_a_measured_roc_curve_equals_scikit_learn():
         jb.roc(model, data=x, y=0 * y)
 
 
+def test_of_classes_that_tie_the_first_is_the_most_probable():
+    bins = jb.evaluate(
+        jb.Classifier(jb.Posteriors(np.full(3, 1 / 3))), [[0.1, 0.45, 0.45]] * 4, [1, 2, 2, 0]
+    ).reliability
+    assert_allclose([bins.n[4], bins.predicted[4], bins.observed.value[4]], [4, 0.45, 0.25])
+
+
 def test_a_row_that_is_impossible_in_its_class_and_a_lone_class():
     report = jb.evaluate(jb.Classifier(jb.Posteriors([0.5, 0.5])), [[1, 0], [0.2, 0.8]], [1, 1])
     assert report.log_loss.value == np.inf

@@ -192,7 +192,33 @@ def test_a_narrow_class_in_float32():
         assert_allclose(quick_jit(jb.bayes_error)(model), sum(expected) / 3, rtol=5e-3)
 
 
+@pytest.mark.parametrize("width", [1e-6, 1e-8])
+def test_thin_classes_that_cross_within_a_wide_one(width):
+    # The pairs' errors add, but for a share of about `width`. A pair's comes from the contour integral.
+    means, variances = np.array([[0, 0.3], [0.4, 0], [0, 0]]), np.array([[1, width**2], [width**2, 1], [4, 4]])
+    pairs = sum(jb.bayes_error(diagonal(means[pair], variances[pair])) for pair in ([0, 1], [0, 2], [1, 2]))
+    assert_allclose(jb.analyze(diagonal(means, variances, reject_cost=1)).error, 2 / 3 * pairs, rtol=10 * width)
+
+
+@pytest.mark.parametrize("width", [1e-11, 1e-14])
+def test_a_class_too_narrow_for_float64_is_refused(width):
+    line = diagonal([[0], [0.6], [90]], [[1], [width**2], [width**2 / 4]])
+    for model in (line, speck(width)[0].replace(reject_cost=1)):
+        with pytest.raises(jb.NoExactFormError, match="cannot resolve"):
+            jb.analyze(model)
+
+
+def test_the_logarithm_of_an_error_that_underflows_is_unknown():
+    report = jb.analyze(diagonal([[0, 0], [200, 0], [0, 200]], [[1, 1], [1, 2], [2, 1]], reject_cost=1))
+    assert_allclose([report.error, report.log_error, *report.confusion.diagonal()], [0, np.nan, 1, 1, 1])
+
+
 @slow
-def test_a_search_that_does_not_settle_is_refused():
-    with pytest.raises(jb.NoExactFormError, match="did not settle"):
-        jb.analyze(speck(1e-11)[0])
+@pytest.mark.parametrize(("kind", "n_classes"), [("qda", 2), ("lda", 3), ("qda", 3)])
+def test_float32_is_right_or_nan_however_ill_conditioned(kind, n_classes):
+    plain, error = random_model(kind, n_classes, 2), quick_jit(jb.bayes_error)
+    for condition in np.logspace(2, 8, 13):
+        change = np.array([[0.8, -0.6], [0.6, 0.8]]) * [1, condition**-0.5]
+        density = jb.Gaussian(plain.density.means @ change.T, change @ plain.density.cov @ change.T)
+        found = error(plain.replace(density=density))
+        assert (condition > 1e4 and np.isnan(found)) or found == pytest.approx(jb.bayes_error(plain), rel=2e-3)

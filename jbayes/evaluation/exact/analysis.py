@@ -6,22 +6,19 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool
 
 from jbayes.arrays import AnyArray, matmul, safe_log
 from jbayes.decision.classifier import Classifier
 from jbayes.densities.discrete import NoExactFormError
 from jbayes.evaluation.exact import enumerated, pairs
 from jbayes.evaluation.exact.methods import Method, Solver, choose
-from jbayes.evaluation.problem import (
-    NormalProblem,
-    check_models,
-    float64_or_traced,
-    loss_of,
-    priors_of,
-)
+from jbayes.evaluation.exact.rounding import nan_if, nan_if_nearly_singular, refusing_nan
+from jbayes.evaluation.problem import NormalProblem, check_models, float64_or_traced, loss_of, priors_of
 from jbayes.evaluation.reduction import as_seen, exact_problem
 from jbayes.evaluation.report import Report, log_error_of, wrong_cells
+from jbayes.pytree import is_traced
+from jbayes.support.linalg import cholesky_and_inverse
 from jbayes.support.reprs import brief
 
 
@@ -75,20 +72,16 @@ def analyze(model: Classifier, truth: Classifier | None = None) -> Analysis:
         0.0249 0.1248 0.0498
     """
     check_models(model, truth)
-    log_confusion = _log_confusion(model, truth)
-    return float64_or_traced(_analysis, log_confusion, priors_of(truth or model), loss_of(model), wrong_cells(model))
-
-
-def _log_confusion(model: Classifier, truth: Classifier | None) -> Float[AnyArray, "A C"]:
-    """log P(action | true class), by whichever exact method fits."""
+    figures = priors_of(truth or model), loss_of(model), wrong_cells(model)
     model, truth = as_seen(model, truth)
     if (truth or model).family.offers("support"):
-        return enumerated.log_confusion(model, truth or model)
+        return float64_or_traced(_analysis, enumerated.log_confusion(model, truth or model), *figures, static=(False,))
     if model.outlier_level is not None:
         raise NoExactFormError(
             "there is no exact form for a rule that rejects outliers: use jb.simulate(key, model, n)"
         )
-    return method_for(model, truth).run(_solved)
+    method = method_for(model, truth)
+    return float64_or_traced(_analysis, method.run(_solved), *figures, static=(method.underflows,))
 
 
 def method_for(model: Classifier, truth: Classifier | None) -> Method:
@@ -104,17 +97,22 @@ def _solved(solve: Solver, problem: NormalProblem) -> Array:
     return problem.by_class(solve(problem))
 
 
-@jax.jit
-def _analysis(log_confusion: Array, priors: Array, loss: Array, wrong: Bool[Array, "A C"] | None) -> Analysis:
+@functools.partial(jax.jit, static_argnums=0)
+def _analysis(
+    underflows: bool, log_confusion: Array, priors: Array, loss: Array, wrong: Bool[Array, "A C"] | None
+) -> Analysis:
     confusion, log_joint = jnp.exp(log_confusion), log_confusion + safe_log(priors)
     infinite = jnp.isinf(loss)
     risk = (jnp.where(infinite, 0, loss) * priors * confusion).sum()
+    log_error = None if wrong is None else log_error_of(priors, jnp.where(wrong, log_confusion, -jnp.inf))
+    if underflows and log_error is not None:
+        log_error += nan_if(log_error == -jnp.inf, log_error)
     return Analysis(
         error=None if wrong is None else (wrong * priors * confusion).sum(),
         risk=jnp.where((infinite & (log_joint > -jnp.inf)).any(), jnp.inf, risk),
         action_rates=matmul(confusion, priors),
         confusion=confusion,
-        log_error=None if wrong is None else log_error_of(priors, jnp.where(wrong, log_confusion, -jnp.inf)),
+        log_error=log_error,
     )
 
 
@@ -143,9 +141,14 @@ def bayes_error(model: Classifier) -> AnyArray:
     model = model if model.n_classes == 2 and model.outlier_level is None else model.minimum_error()
     if (problem := exact_problem(model)) is None or problem.rest is not None:
         return analyze(model.minimum_error()).error
-    if model.n_classes == 2:
-        return float64_or_traced(_pair_error, *problem.rule, problem.priors)
-    return choose(problem, model.loss, errors_only=True).run(_error)
+    if model.n_classes != 2:
+        return choose(problem, model.loss, errors_only=True).run(_error)
+    (means, cov), priors = problem.rule.compact(), problem.priors
+    if cov.ndim == 2 and not is_traced(means, cov, priors) and priors.all():
+        # A closed form, for which nothing need be compiled.
+        squared = pairs.squared_distance(means, cholesky_and_inverse(cov)[1])
+        return refusing_nan(np.exp(pairs.log_linear_error(squared, priors) + nan_if_nearly_singular(cov)))
+    return refusing_nan(float64_or_traced(_pair_error, means, cov, priors))
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -158,4 +161,4 @@ def _error(solve: Solver, problem: NormalProblem) -> Array:
 
 @jax.jit
 def _pair_error(means: Array, cov: Array, priors: Array) -> Array:
-    return jnp.exp(pairs.log_bayes_error(means, cov, priors))
+    return jnp.exp(pairs.log_bayes_error(means, cov, priors) + nan_if_nearly_singular(cov))

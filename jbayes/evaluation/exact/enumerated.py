@@ -23,7 +23,7 @@ def log_confusion(model: Classifier, truth: Classifier) -> Float[AnyArray, "A C"
 
 def ratios_and_chances(model: Classifier, truth: Classifier) -> tuple[Float[AnyArray, " n"], Float[AnyArray, "n 2"]]:
     """Each possible row's log p(x|0) - log p(x|1) in the model, and its true probability in both classes."""
-    ratios = model.replace(priors=None, calibration=None).log_likelihood_ratio(rows := truth.density.support())
+    ratios = model.replace(priors=None).log_likelihood_ratio(rows := truth.density.support())
     xp = namespace(ratios, truth)
     return xp.where(xp.isnan(ratios), np.inf, ratios), xp.exp(_log_chances(truth, rows, xp.isnan(ratios), True))
 

@@ -4,23 +4,25 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
 from jbayes.arrays import AnyArray, namespace
-from jbayes.decision.policy import is_large_zero_one
+from jbayes.decision.policy import is_large_zero_one, is_zero_one
 from jbayes.densities.discrete import NoExactFormError
 from jbayes.evaluation.derivatives import no_derivative, varies
 from jbayes.evaluation.exact import one_feature, polygons, three_classes, two_classes, two_features
 from jbayes.evaluation.exact.plane import spans_a_plane
+from jbayes.evaluation.exact.rounding import nan_if_nearly_singular, refusing_nan
 from jbayes.evaluation.problem import NormalProblem, float64_or_traced
 from jbayes.pytree import is_traced
 
 # Cells of the confusion of a linear rule; classes under 0-1 loss in a plane; and cells of any other loss there.
 MOST_POLYGON_CELLS, MOST_SCANNED_CLASSES, MOST_SCANNED_LOSSES = 4096**2, 64, 300
+# On a line: classes under 0-1 loss with no reject cost, and cells of any other loss. Both take minutes.
+MOST_LINE_CLASSES, MOST_LINE_LOSSES = 2000, 101 * 100
 # On a line, probing keeps more digits of a narrow interval, but its cost grows as the cube of the classes.
 _MOST_PROBED = 16
 # Past so many classes, running takes longer than compiling.
@@ -30,18 +32,25 @@ Solver = Callable[[NormalProblem], Float[Array, "A J"]]
 
 
 class Method(NamedTuple):
-    """A function that gives log P(action | true normal), the problem as it takes it, and whether it is `heavy` work."""
+    """`solve` gives log P(action | true normal) for the `problem`.
+
+    `heavy` work is worth compiling well. A method that `underflows` adds up masses, and not their logarithms.
+    """
 
     solve: Solver
     problem: NormalProblem
     heavy: bool = False
+    underflows: bool = False
 
     def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """`function(solve, problem, *arguments)`. Outside a trace a search that does not settle is refused."""
-        result = float64_or_traced(function, self.problem, *arguments, static=(self.solve,), heavy=self.heavy)
-        if not is_traced(result) and any(np.isnan(each).any() for each in jax.tree.leaves(result)):
-            raise _refuse("these classes, since the search for their boundaries did not settle")
-        return result
+        """`function(solve, problem, *arguments)`. What rounding would spoil is refused, or NaN in a trace."""
+        static = (_guarded(self.solve),)
+        return refusing_nan(float64_or_traced(function, self.problem, *arguments, static=static, heavy=self.heavy))
+
+
+@functools.cache
+def _guarded(solve: Solver) -> Solver:
+    return lambda problem: solve(problem) + nan_if_nearly_singular(problem.rule.cov)
 
 
 _ON_A_LINE, _IN_A_PLANE = (
@@ -69,7 +78,7 @@ def _linear(problem: NormalProblem) -> Array:
 
 
 def _by_traced_loss(problem: NormalProblem) -> Array:
-    """The polygons serve only while the loss is plain, and it is no longer so once it varies."""
+    """The polygons, if a traced loss turns out to be 0-1 but for class weights and has no derivative."""
     plain = _class_weights(problem.loss)[1]
     linear = _linear(_as_zero_one(problem._replace(loss=lax.stop_gradient(problem.loss))))
     if problem.loss.size > MOST_SCANNED_LOSSES:
@@ -87,16 +96,21 @@ def choose(problem: NormalProblem, loss: AnyArray, errors_only: bool = False) ->
 
     `loss` lacks the row of a reject cost. With `errors_only` the method may give just log P(error | class).
     """
-    rule, (count, d) = problem.rule, problem.rule.means.shape
+    count, d = problem.rule.means.shape
     if count == 2:
         return Method(two_classes.log_confusion, problem)
-    if rule.cov.ndim == 3 and not is_traced(rule.cov) and (rule.cov == rule.cov[0]).all():
-        problem = problem._replace(rule=(rule := rule._replace(cov=rule.cov[0])))
+    problem = problem._replace(rule=(rule := problem.rule.compact()))
     known, rejects = len(loss) == count and not is_traced(loss), len(problem.loss) > len(loss)
-    zero_one = known and (is_large_zero_one(loss) or np.array_equal(loss, 1 - np.eye(count)))
+    zero_one = known and is_zero_one(loss)
     linear = rule.cov.ndim == 2 and known and not rejects and bool(_class_weights(loss)[1])
-    if d == 1 and (count <= _MOST_PROBED or not linear):
-        return Method(_ON_A_LINE[zero_one and not rejects], problem)
+    by_traced_loss = rule.cov.ndim == 2 and is_traced(loss) and len(loss) == count and not rejects
+    if d == 1 and (count <= _MOST_PROBED or not (linear or (by_traced_loss and loss.size > MOST_LINE_LOSSES))):
+        plain = zero_one and not rejects
+        if count > MOST_LINE_CLASSES or (not plain and problem.loss.size > MOST_LINE_LOSSES):
+            raise _refuse(
+                f"{count:,} classes on a line with unequal variances, a reject cost or a loss that is not 0-1"
+            )
+        return Method(_ON_A_LINE[plain], problem)
     if d > 2 and rule.cov.ndim == 3:
         raise _refuse(f"{count} Gaussian classes with unequal covariances and {d} features")
     if d > 2 and not is_traced(rule) and not spans_a_plane(rule):
@@ -107,10 +121,10 @@ def choose(problem: NormalProblem, loss: AnyArray, errors_only: bool = False) ->
         raise _refuse(f"a confusion of over {MOST_POLYGON_CELLS:,} cells, though jb.bayes_error may have one")
     if linear:
         return Method(_linear, _as_zero_one(problem), count > _MOST_LIGHT_POLYGONS)
-    if rule.cov.ndim == 2 and is_traced(loss) and len(loss) == count and not rejects:
-        return Method(_by_traced_loss, problem)
+    if by_traced_loss:
+        return Method(_by_traced_loss, problem, underflows=True)
     if zero_one and count > MOST_SCANNED_CLASSES:
         raise _refuse(f"over {MOST_SCANNED_CLASSES} classes with unequal covariances or a reject cost")
     if not zero_one and problem.loss.size > MOST_SCANNED_LOSSES:
         raise _refuse(f"a loss matrix of over {MOST_SCANNED_LOSSES} cells that is traced, or is not 0-1")
-    return Method(_IN_A_PLANE[zero_one], problem, count > _MOST_LIGHT_SCANNED)
+    return Method(_IN_A_PLANE[zero_one], problem, count > _MOST_LIGHT_SCANNED, underflows=True)

@@ -19,6 +19,7 @@ from jbayes.engine.tiles import map_tiles
 from jbayes.evaluation.exact.logspace import log_masses, log_sum, normal_tails
 from jbayes.evaluation.exact.plane import REACH
 from jbayes.evaluation.exact.roots import as_roots, bisect
+from jbayes.evaluation.exact.rounding import nan_if_too_narrow
 from jbayes.evaluation.problem import NormalProblem, Normals
 
 # Under a general loss, the probes include this many values of the odds of each pair of classes.
@@ -166,4 +167,8 @@ def log_confusion(problem: NormalProblem, zero_one: bool) -> Float[Array, "A C"]
     masses = _log_interval_masses(_following(_Rule(problem, zero_one), cuts, actions), truth)
     taken = actions[:, None] == jnp.arange(len(problem.loss))
     result = log_sum(jnp.where(taken[..., None], masses[:, None], -jnp.inf), 0)
+    for each in lax.stop_gradient((normals, truth)):
+        means, deviations = _means_and_deviations(each)
+        places = jnp.where(jnp.isfinite(cuts), cuts, 0)[:, None]
+        result += nan_if_too_narrow(jnp.maximum(abs(places - means), deviations), places)
     return jnp.where(complete & ~jnp.isnan(frozen.joint(centre)).any(), result, jnp.nan)

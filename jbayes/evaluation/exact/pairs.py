@@ -26,7 +26,7 @@ Covariances = Float[Array, "... d d"]
 Priors = Float[Array, " 2"]
 
 
-def _squared_distance(means: Means, whitening: Array) -> Array:
+def squared_distance(means: Means, whitening: Array) -> Array:
     return (matmul(whitening, means[1] - means[0]) ** 2).sum()
 
 
@@ -51,7 +51,7 @@ def log_bayes_error(means: Means, cov: Covariances, priors: Priors) -> Array:
     certain = (priors == 0).any()
     priors, (roots, whitening) = jnp.where(certain, 1, priors), cholesky_and_inverse(cov)
     if cov.ndim == 2:
-        return jnp.where(certain, -jnp.inf, log_linear_error(_squared_distance(means, whitening), priors))
+        return jnp.where(certain, -jnp.inf, log_linear_error(squared_distance(means, whitening), priors))
     form = ratio_form(means, roots, whitening).plus(jnp.log(priors[1]) - jnp.log(priors[0]))
     return jnp.where(certain, -jnp.inf, jnp.log(priors[0]) + quadratic_forms.log_capped_mean(form))
 
@@ -77,11 +77,11 @@ def threshold_distances(xp: Any, squared: AnyArray, priors: Any) -> tuple[AnyArr
 def chernoff_exponent(means: Means, cov: Covariances, s: Array | float) -> Array:
     """Minus the logarithm of the integral of p(x|0)^(1 - s) p(x|1)^s."""
     if cov.ndim == 2:
-        return s * (1 - s) / 2 * _squared_distance(means, cholesky_and_inverse(cov)[1])
+        return s * (1 - s) / 2 * squared_distance(means, cholesky_and_inverse(cov)[1])
     roots, whitening = cholesky_and_inverse(jnp.stack([cov[0], cov[1], s * cov[0] + (1 - s) * cov[1]]))
     volumes = log_volume(roots)
     spread = s * (volumes[2] - volumes[0]) + (1 - s) * (volumes[2] - volumes[1])
-    return jnp.maximum(s * (1 - s) / 2 * _squared_distance(means, whitening[2]) + spread, 0)
+    return jnp.maximum(s * (1 - s) / 2 * squared_distance(means, whitening[2]) + spread, 0)
 
 
 def chernoff_s(means: Means, cov: Covariances, priors: Priors) -> Array:
@@ -96,7 +96,7 @@ def _least_s(means: Means, cov: Covariances, priors: Priors) -> Array:
     means, cov, log_priors = lax.stop_gradient((means, cov, safe_log(priors)))
     (roots, whitening), odds = cholesky_and_inverse(cov), jnp.nan_to_num(log_priors[1] - log_priors[0])
     if cov.ndim == 2:
-        return jnp.clip(0.5 - jnp.nan_to_num(odds / _squared_distance(means, whitening)), 0, 1)
+        return jnp.clip(0.5 - jnp.nan_to_num(odds / squared_distance(means, whitening)), 0, 1)
     spectrum = ratio_form(means, roots, whitening).plus(odds).spectrum()
     return quadratic_forms.saddle(spectrum, poles=0, most=1.0, tolerance=0.0)[0].s
 
@@ -106,7 +106,7 @@ def mahalanobis(means: Means, cov: Covariances, priors: Priors) -> Array:
     if cov.ndim == 3:
         weights = jnp.where(priors.sum() == 0, 1, priors)
         cov = (weights[0] * cov[0] + weights[1] * cov[1]) / weights.sum()
-    return safe_sqrt(_squared_distance(means, cholesky_and_inverse(cov)[1]))
+    return safe_sqrt(squared_distance(means, cholesky_and_inverse(cov)[1]))
 
 
 def snr(means: Means, cov: Covariances, priors: Priors) -> Array:
@@ -131,10 +131,10 @@ def kullback_leibler(means: Means, cov: Covariances, priors: Priors) -> Array:
     """The mean of log p(x|0) - log p(x|1) in class 0."""
     roots, whitening = cholesky_and_inverse(cov)
     if cov.ndim == 2:
-        return _squared_distance(means, whitening) / 2
+        return squared_distance(means, whitening) / 2
     excess = matmul(whitening[1], roots[0] - roots[1])
     spread = (excess**2).sum() / 2 + jnp.trace(excess) - (log_volume(roots[0]) - log_volume(roots[1]))
-    return _squared_distance(means, whitening[1]) / 2 + jnp.maximum(spread, 0)
+    return squared_distance(means, whitening[1]) / 2 + jnp.maximum(spread, 0)
 
 
 def divergence(means: Means, cov: Covariances, priors: Priors) -> Array:

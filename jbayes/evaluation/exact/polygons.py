@@ -16,8 +16,8 @@ from jbayes.evaluation.exact.plane import REACH, Plane, contenders, plane_of
 from jbayes.evaluation.exact.power_diagram import Diagram, Line, Sites, power_diagram
 from jbayes.evaluation.problem import NormalProblem
 
-# So many pairs of an edge and a true class are worked on at once.
-_PAIRS_AT_ONCE = 1 << 16
+# True classes are batched only up to so many pairs of an edge and a class. Long lists of edges are quicker alone.
+_PAIRS_AT_ONCE = 512
 
 
 class _Edges(NamedTuple):

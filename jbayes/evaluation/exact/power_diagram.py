@@ -1,9 +1,8 @@
 """A linear rule's regions in the plane: a power (Laguerre-Voronoi) diagram, in a square that holds all the mass.
 
-A rival is any other class, or a side of the square.
 Each region is found by itself: its lowest corner by the dual simplex method, and then a walk round it. So its outline
 closes whatever the rounding, even where many regions meet in a point. A step costs C operations, and the regions
-have about six edges on average, so all of them cost C².
+have about six edges on average, so all of them cost C². A region's rivals are the other classes and the square's sides.
 """
 
 import math

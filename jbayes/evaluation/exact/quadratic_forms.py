@@ -1,13 +1,13 @@
 """Tails of a quadratic form Q in normal variables (a generalised chi-square law), by inverting its cumulant function.
 
-They have full relative accuracy however small they are.
 With K(s) = log E exp(sQ), and a path that runs upward through the complex plane,
 
     P(Q > 0)         = 1/(2 pi i) * integral of exp(K(s)) / s
     E min(1, exp(Q)) = 1/(2 pi i) * integral of exp(K(s)) / (s (1 - s))
 
 The path crosses the real axis at the integrand's saddle point and follows its steepest descent, so the terms
-of the quadrature do not cancel. All singularities lie on the real axis, which the path leaves behind.
+of the quadrature do not cancel, and a tail keeps its relative accuracy however small it is. All singularities lie on
+the real axis, which the path leaves behind.
 """
 
 import functools

@@ -1,7 +1,8 @@
 """The mass of each action in the plane: exact along y, and by adaptive Gauss-Legendre quadrature along x.
 
-The integrand is smooth but where the pattern of actions along y changes. Each such x is located, and ends a panel.
-Nodes crowd to a panel's ends as sin² does, which smooths the square root where a boundary turns round.
+The integrand is smooth except where the pattern, the sequence of actions along y, changes.
+Each such x is located, and ends a panel. Nodes crowd to a panel's ends as sin² does, which smooths the square root
+where a boundary turns round.
 """
 
 import functools
@@ -28,6 +29,8 @@ _LAST_TERMS = (np.polynomial.legendre.legvander(_ROOTS, NODES - 2) * (2 * np.ara
 _LONGEST, _LEAST_ISLAND, _LONGEST_JUMP = 5, 1e-4, 3
 # The share of the least mass of interest that may lie out of reach.
 _NEGLECTED = 1e-8
+# An overlap of two classes gets panels of its own if it is narrower than this share of the true one.
+_NARROW_OVERLAP = 0.03
 
 
 class TrueNormals(NamedTuple):
@@ -54,7 +57,11 @@ class Boundary(NamedTuple):
 
 
 class Quadrature(NamedTuple):
-    """All is summed up to `start`. The panel ends at `stop`, unless a change is being sought within `bracket`."""
+    """The loop's state. `masses` are summed up to x = `start`, and the next panel ends at `stop`.
+
+    While `seeking`, the nodes instead narrow a `bracket` round a change of pattern, which is then kept as `change`.
+    `used` counts the rows of the `boundary`, which is recorded only for derivatives.
+    """
 
     start: Array
     stop: Array
@@ -93,15 +100,53 @@ def _with_points(boundary: Boundary, row: Array, found: ScanLine, x: Array, widt
     return Boundary(*(lax.dynamic_update_slice_in_dim(*pair, row, 0) for pair in zip(boundary, new, strict=True)))
 
 
+def _overlaps(scores: Scores, truths: TrueNormals) -> tuple[Float[Array, "C J"], ...]:
+    """For each class of the rule and of the truth: the centre in x, the deviation and the log mass of sqrt(p q).
+
+    That is Bhattacharyya's bound on the density of their confusion. Where thin classes cross it is far narrower than
+    either, and no node would fall in it.
+    """
+    (a, _), (b, c) = scores.whitening.transpose(1, 2, 0)[..., None]
+    (p, _), (q, r) = truths.roots.transpose(1, 2, 0)
+    gap_x, gap_y = (scores.means[:, None] - truths.means).transpose(2, 0, 1)
+    # About the true mean, both classes' whitened coordinates are `along_x` x + `along_y` y - `at`. Gram-Schmidt.
+    along_x, along_y, at = (
+        jnp.stack(jnp.broadcast_arrays(*column, gap_x)[:4])
+        for column in ((a, b, 1 / p, -q / p / r), (0, c, 0, 1 / r), (a * gap_x, b * gap_x + c * gap_y, 0, 0))
+    )
+    size_y = (along_y**2).sum(0)
+    along_x, at = (each - along_y * (each * along_y).sum(0) / size_y for each in (along_x, at))
+    size_x = (along_x**2).sum(0)
+    shift = (along_x * at).sum(0) / size_x
+    log_volumes = jnp.log(4 * a / p / size_x * c / r / size_y) / 2
+    return truths.means[:, 0] + shift, jnp.sqrt(2 / size_x), log_volumes - ((at - along_x * shift) ** 2).sum(0) / 4
+
+
+def _bumps(scores: Scores, truths: TrueNormals, log_least: Array) -> tuple[Array, Array, Array]:
+    """The left and right ends in x, and the deviations, of the true classes and of their narrow overlaps."""
+    centres, widths, log_masses = _overlaps(scores, truths)
+    deviations = truths.roots[:, 0, 0]
+    narrow = (widths < _NARROW_OVERLAP * deviations) & (log_masses > log_least)
+    # The other overlaps repeat their true class.
+    own = truths.means[:, 0], deviations, jnp.zeros_like(deviations)
+    centres, widths, log_masses = (
+        jnp.append(plain, jnp.where(narrow, each, plain))
+        for plain, each in zip(own, (centres, widths, log_masses), strict=True)
+    )
+    reach = jnp.sqrt(2 * (log_masses - log_least)) * widths
+    return centres - reach, centres + reach, widths
+
+
 def integrate(
     scores: Scores, rule: ScanRule, truths: TrueNormals, n_actions: int, floor: Array, rows: int
 ) -> Quadrature:
     """Masses that are accurate relative to themselves or to `floor`, and up to so many `rows` of the boundary."""
     dtype, shape = floor.dtype, (n_actions, len(truths.means))
     eps, tolerance = jnp.finfo(dtype).eps, 1e-6 if dtype.itemsize == 8 else 1e-4
-    spreads = jnp.sqrt((truths.roots**2).sum(2))
-    reach = jnp.sqrt(-2 * jnp.log(floor * _NEGLECTED)) * spreads
-    (lefts, lows), (rights, highs), deviations = (truths.means - reach).T, (truths.means + reach).T, spreads[:, 0]
+    log_least = jnp.log(floor * _NEGLECTED)
+    lefts, rights, deviations = _bumps(scores, truths, log_least)
+    reach = jnp.sqrt(-2 * log_least * (truths.roots[:, 1] ** 2).sum(1))
+    lows, highs = truths.means[:, 1] - reach, truths.means[:, 1] + reach
     scan_lines = jax.vmap(functools.partial(scan_line, scores, rule, lows.min(), highs.max()))
 
     def longest(start: Array) -> Array:
@@ -127,7 +172,9 @@ def integrate(
 
         widths, count = length * _WIDTHS.astype(dtype), found.n_cuts.max()
         conditional, jumps = _conditional_masses(found, x, truths, shape, jnp.where(summing, count + 1, 0))
-        weights = widths[:, None] * jnp.exp(-(truths.first(x) ** 2) / 2) / (math.sqrt(2 * math.pi) * deviations)
+        weights = (
+            widths[:, None] * jnp.exp(-(truths.first(x) ** 2) / 2) / (math.sqrt(2 * math.pi) * truths.roots[:, 0, 0])
+        )
         terms = conditional * weights[:, None]
         masses, rest = now.masses + terms.sum(0), abs((_LAST_TERMS.astype(dtype)[..., None, None] * terms).sum(1))
         smooth = (rest <= tolerance * jnp.maximum(masses, floor)).all()

@@ -12,6 +12,7 @@ from jbayes.decision.classifier import Classifier
 from jbayes.densities.discrete import NoExactFormError
 from jbayes.evaluation.exact import enumerated
 from jbayes.evaluation.exact.roots import as_roots, bisect
+from jbayes.evaluation.exact.rounding import nan_if_nearly_singular, refusing_nan
 from jbayes.evaluation.exact.two_classes import RatioLaw
 from jbayes.evaluation.problem import NormalProblem, float64_or_traced
 from jbayes.evaluation.reduction import as_seen, exact_problem
@@ -32,7 +33,7 @@ Curve = tuple[AnyArray, AnyArray, AnyArray, AnyArray]
 def roc(model: Classifier, truth: Classifier | None, cuts: AnyArray | None) -> Curve:
     model, truth = as_seen(model, truth)
     if not (truth or model).family.offers("support"):
-        return float64_or_traced(_normal_curve, _normal("roc", model, truth), cuts)
+        return refusing_nan(float64_or_traced(_normal_curve, _normal("roc", model, truth), cuts))
     curve = _discrete_curve(model, truth or model, cuts)
     if cuts is not None or len(curve[0]) <= MOST_CUTS:
         return curve
@@ -44,7 +45,7 @@ def roc(model: Classifier, truth: Classifier | None, cuts: AnyArray | None) -> C
 def neyman_pearson(model: Classifier, truth: Classifier | None, false_alarm: AnyArray) -> Curve:
     model, truth = as_seen(model, truth)
     if not (truth or model).family.offers("support"):
-        return float64_or_traced(_normal_point, _normal("neyman_pearson", model, truth), false_alarm)
+        return refusing_nan(float64_or_traced(_normal_point, _normal("neyman_pearson", model, truth), false_alarm))
     curve = _discrete_curve(model, truth or model, None)
     best = (curve[1] <= false_alarm * (1 + _ROUNDINGS * np.finfo(curve[1].dtype).eps)).sum() - 1
     return jax.tree.map(lambda values: namespace(values, best).asarray(values)[best], curve)
@@ -115,7 +116,8 @@ def _normal_curve(problem: NormalProblem, cuts: Array | None) -> Curve:
     if cuts is None:
         cuts = jnp.sort(_quantiles(problem, special.logit(SHARES).astype(problem.priors.dtype)[:, None]).ravel())
     below, above = map(jnp.exp, _log_tails(problem, _law(problem), cuts[:, None]))
-    return cuts, below[:, 0], below[:, 1], above[:, 1]
+    guard = nan_if_nearly_singular(problem.rule.cov)
+    return cuts + guard, below[:, 0] + guard, below[:, 1] + guard, above[:, 1] + guard
 
 
 @jax.jit

@@ -14,7 +14,8 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jbayes.evaluation.exact.margins import Margins, ScanRule, Scores, Taylor
 
-# In units of a margin's noise. A rival takes over once it leads by 1, so that rounding cannot hand the action back.
+# In units of a margin's rounding noise: a rival takes over once it leads by 1, so that rounding cannot hand the action
+# back. Steps aim for the first of these leads, and are taken back if they pass the second.
 _AIM, _OVERSHOOT = 2, 16
 # An interval is part of a pattern if it is this many times as wide as the noise in its end. Rounding can change the
 # pattern at one of these widths, but not at both.

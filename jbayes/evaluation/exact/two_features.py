@@ -18,6 +18,7 @@ from jbayes.evaluation.exact.margins import ChowRule, LossMatrixRule, ScanRule, 
 from jbayes.evaluation.exact.plane import plane_of
 from jbayes.evaluation.exact.power_diagram import TILT
 from jbayes.evaluation.exact.quadrature import NODES, Boundary, Quadrature, TrueNormals, integrate
+from jbayes.evaluation.exact.rounding import nan_if_too_narrow
 from jbayes.evaluation.problem import NormalProblem, Normals
 from jbayes.support.linalg import cholesky_and_inverse, log_volume
 
@@ -55,6 +56,8 @@ def _refined(parameters: _Parameters, settings: _Settings, rows: int) -> Quadrat
         found = integrate(parameters.scores, settings.rule, parameters.truths, n_actions, floor, rows)
         named = found.masses[:n_classes]
         error = (jnp.where(named < named.max(0), named, 0) * settings.shares).sum()
+        # Cells that have underflowed would be missed in so small an error.
+        found = found._replace(masses=jnp.where((error < least / 1e5) & (found.masses < least), 0, found.masses))
         enough = (error > floor / 30) | (floor <= least) | ~found.valid
         return jnp.where(enough, 1, jnp.maximum(jnp.where(error > floor * 1e-8, error, floor**3), least)), found
 
@@ -109,13 +112,29 @@ def _masses_jvp(primals: tuple[_Parameters, _Settings], tangents: tuple[_Paramet
     return jnp.where(found.valid, found.masses, jnp.nan), change
 
 
+def _in_frame(frame: Float[Array, "2 2"], normals: Normals) -> tuple[TrueNormals, Float[Array, "J 2 2"]]:
+    """The classes of frame u, and the inverses of their roots. Turning a covariance would lose a thin class's width."""
+    roots = normals.roots()
+    first, second = matmul(frame, roots).swapaxes(0, 1)
+    a = jnp.sqrt((first**2).sum(1))
+    b, zero = (first * second).sum(1) / a, jnp.zeros_like(a)
+    c = abs(frame[0, 0] * frame[1, 1] - frame[0, 1] * frame[1, 0]) * roots[:, 0, 0] / a * roots[:, 1, 1]
+    roots, whitening = (
+        jnp.stack(each, 1).reshape(-1, 2, 2) for each in ([a, zero, b, c], [1 / a, zero, -b / a / c, 1 / c])
+    )
+    return TrueNormals(matmul(normals.means, frame.T), roots), whitening
+
+
 def _parameters(problem: NormalProblem, loss: Array) -> tuple[_Parameters, Array | float]:
     plane, temperature = plane_of(problem), (problem.calibration or (1,))[0]
     # In this frame the rule's classes are about round, and no boundary is likely to run along y.
     typical = plane.rule.cov / jnp.prod(plane.rule.roots().diagonal(0, 1, 2), 1)[:, None, None]
     frame = matmul(_TURN.astype(loss.dtype), cholesky_and_inverse(lax.stop_gradient(typical).mean(0))[1])
-    rule, truth = (Normals(matmul(means, frame.T), matmul(matmul(frame, cov), frame.T)) for means, cov in plane[:2])
-    whitening = rule.factors()[1]
+    (rule, whitening), (truth, true_whitening) = (_in_frame(frame, each) for each in (plane.rule, plane.truth))
+    guard = sum(
+        nan_if_too_narrow(1 / abs(inverse).max((1, 2)), abs(each.means).max(1) + abs(each.roots).max((1, 2)))
+        for each, inverse in lax.stop_gradient(((rule, whitening), (truth, true_whitening)))
+    )
     heights = problem.heights() + log_volume(whitening)
     scores = Scores(
         (heights - lax.stop_gradient(heights.max())) / temperature, rule.means, whitening / temperature**0.5
@@ -125,7 +144,7 @@ def _parameters(problem: NormalProblem, loss: Array) -> tuple[_Parameters, Array
         # The rule's covariance is then I, so the frame is a rotation.
         off_plane = matmul(plane.off_plane, plane.regressions) / temperature
         off_plane = off_plane.at[..., :2].set(matmul(off_plane[..., :2], frame.T))
-    return _Parameters(scores, loss, TrueNormals(truth.means, truth.roots()), off_plane), plane.nan_if_invalid
+    return _Parameters(scores, loss, truth, off_plane), plane.nan_if_invalid + guard
 
 
 def log_confusion(problem: NormalProblem, zero_one: bool, wanted: Array | bool = True) -> Float[Array, "A J"]:

@@ -1,6 +1,6 @@
 """Importance sampling of a few classes: a row drawn from the proposal g counts for every class j.
 
-Its weight is p(x|j) / g(x). With the truth itself as g, this averages the conditional risk. Weights are added up as
+Its weight is p(x|j) / g(x). With the truth itself as g, this is conditional Monte Carlo. Weights are added up as
 shares of their bounds, so that neither they nor their squares underflow.
 """
 

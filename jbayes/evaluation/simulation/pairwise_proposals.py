@@ -1,6 +1,7 @@
 """The proposal for many normal classes. A class's errors lie in the union of its pairwise errors with rival classes.
 
 Each pairwise error has a bound on its chance, as in the union bound, and a law in `tail_laws` that draws rows there.
+
 A row is drawn for one class j, from a mixture g of the class itself and of a law for each rival, whose share follows
 its chance. Its weight p(x|j) / g(x) then takes one term for each rival, and has one bound past all their boundaries.
 The class's own rows keep the estimate unbiased elsewhere, and the other rivals' chances bound what is there.

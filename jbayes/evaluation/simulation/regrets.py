@@ -11,26 +11,23 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jbayes.arrays import AnyArray, cast, matmul, namespace, safe_log
 from jbayes.decision.classifier import Classifier
-from jbayes.decision.policy import is_large_zero_one
+from jbayes.decision.policy import is_zero_one
 from jbayes.decision.thresholds import usable_costs
 from jbayes.densities.family import check_not_stacked
 from jbayes.evaluation.problem import loss_of, priors_of
 from jbayes.evaluation.report import named_classes
-from jbayes.pytree import Pytree, Static, is_traced
+from jbayes.pytree import Pytree, Static
 
 # Regrets within this factor of a class's least one are of one kind.
 _LIKE_REGRETS = 16
 
 
-def _is_zero_one(loss: AnyArray) -> bool:
-    return is_large_zero_one(loss) or (not is_traced(loss) and np.array_equal(loss, 1 - np.eye(len(loss))))
-
-
 class Costs(Pytree):
-    """A cell's regret is its loss less the `least` that an `allowed` action has for its class, which `best` has.
+    """Each class has a `best` of the `allowed` actions, with the `least` loss. A cell's regret is its loss above that.
 
-    The cells with a regret are of G kinds, which are drawn toward apart: by whether the action names a class, and by
-    whether the regret is above the class's `middle` one; or else `by_action`. All other cells are of one more kind.
+    Importance sampling gives each of G kinds of regretted cell its own proposals, so that rare, costly cells are not
+    hidden by common, cheap ones. Cells differ in kind by whether the action names a class, and by whether the regret
+    is above the class's `middle` one; or else each action is a kind (`by_action`). Cells with no regret are kind G.
     """
 
     # None for 0-1 loss, which may have a `reject_cost`.
@@ -54,7 +51,7 @@ class Costs(Pytree):
         self.named, self.mixed, self.possible = named, bool(named.min() < 0 <= named.max()), priors_of(model) > 0
         self.hopeless, self.by_action = ~np.isin(classes, named) & (named.min() >= 0), by_action
         check_not_stacked(model.reject_cost, 0, "reject_cost")
-        if not by_action and model.loss_actions == model.classes and _is_zero_one(model.loss):
+        if not by_action and model.loss_actions == model.classes and is_zero_one(model.loss):
             self.loss, self.reject_cost, self.middle = None, cast(model.reject_cost, dtype), None
             cost = dtype.type(np.inf) if self.reject_cost is None else self.reject_cost
             xp = namespace(cost)

@@ -17,6 +17,7 @@ from jaxtyping import Array, Bool, Float
 from jbayes.arrays import AnyArray, safe_log
 from jbayes.decision.classifier import Classifier
 from jbayes.decision.thresholds import usable_costs
+from jbayes.engine.primitives import quick_log
 from jbayes.evaluation.exact.logspace import log_sum
 from jbayes.evaluation.problem import NormalProblem, float64_or_traced, normal_problem, priors_of
 from jbayes.evaluation.simulation.sources import NormalSources, Sources, class_sources
@@ -47,7 +48,7 @@ class Proposal(NamedTuple):
             tilted = self.tilt_terms[..., None] + self.exponents[..., None] * ratios + true_scores[:, None]
             terms = jnp.concatenate([terms, tilted.reshape(-1, terms.shape[1])])
         top = lax.stop_gradient(terms.max(0))
-        return top + jnp.log(jnp.exp(terms - top).sum(0))
+        return top + quick_log(jnp.exp(terms - top).sum(0))
 
 
 def _others(n_classes: int) -> np.ndarray:
