@@ -1,8 +1,7 @@
 """Delimited text, read strictly. No column's type is guessed."""
 
 import itertools
-import re
-import unicodedata
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,12 +12,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from jbayes.data.columns import first_non_number, parse_numbers
 from jbayes.data.formats.dialect import decimal_mark, detect
 from jbayes.data.formats.formulas import unguard_formulas
 from jbayes.data.formats.records import (
     COMPRESSIONS,
-    MISSING,
     SPACES,
     LineError,
     TextOptions,
@@ -28,6 +25,7 @@ from jbayes.data.formats.records import (
     records,
 )
 from jbayes.data.formats.source import Segment, Source, Wanted, position_names
+from jbayes.data.formats.text_cells import remedy_for, text_labels, text_numbers
 from jbayes.data.formats.workbooks import WORKBOOKS
 from jbayes.data.totals import ends_with_totals, may_be_totals
 from jbayes.engine.workers import spans
@@ -147,11 +145,8 @@ class TextSource(Source):
             text = file.read(len(where))
         # Only a quote or an escape can hide a line break, and looking for them takes a fifth of the time.
         quoted = any(each.encode() in text for each in dialect.quoting if each)
-        if self._is_aligned:
-            if (single := _singly_spaced(text, quoted)) is None:
-                return None
-            text = single
-        if where.stop == self._size and may_be_totals(self._last_row(text)):
+        text = _singly_spaced(text, quoted) if self._is_aligned else text
+        if text is None or (where.stop == self._size and may_be_totals(self._last_row(text))):
             return None
         names, (read, parse) = position_names(dialect.width), self._csv_options(where)
         parse.newlines_in_values = quoted
@@ -173,14 +168,7 @@ class TextSource(Source):
         return [cell.strip("\"' ") for cell in line.strip().split(self._dialect.delimiter)]
 
     def labels(self, column: pa.ChunkedArray) -> pa.ChunkedArray:
-        coded = column.combine_chunks().dictionary_encode()
-        texts = map(str.strip, unguard_formulas(coded.dictionary).to_pylist())
-        absent = {"", *self._options.missing}
-        # An accent may be stored with its letter or apart from it.
-        labels = [None if text in absent else unicodedata.normalize("NFC", text) for text in texts]
-        return pa.chunked_array(
-            [pa.DictionaryArray.from_arrays(coded.indices, pa.array(labels, pa.string()), safe=False)]
-        )
+        return text_labels(column, self._options.missing)
 
     def values(self, column: pa.ChunkedArray) -> pa.ChunkedArray:
         return unguard_formulas(column)
@@ -255,40 +243,22 @@ class TextSource(Source):
                 checked = False
                 for block in reader:
                     if not checked and any(map(_spans_lines, block.columns)):
-                        checked = self._check_rows(where)
+                        self._check_rows(where)
+                        checked = True
                     yield pa.table(block)
         except (pa.ArrowInvalid, UnicodeError):
             self._check_rows(where)
             raise
 
-    def _check_rows(self, where: range) -> bool:
+    def _check_rows(self, where: range) -> None:
         """Raise for the first malformed row, with its line number."""
-        return all(True for _ in self._rows(where, strict=True))
+        deque(self._rows(where, strict=True), 0)
 
     def _numbers(self, column: pa.ChunkedArray, position: int, mark: str, where: range) -> pa.ChunkedArray:
-        if mark == "." and self._options.missing == MISSING and (numbers := parse_numbers(column)) is not None:
-            return numbers
-        text = pc.utf8_trim_whitespace(column)
-        text = pc.if_else(pc.is_in(text, pa.array(["", *self._options.missing])), None, text)
-        if pc.all(pc.is_in(lowered := pc.ascii_lower(text), pa.array(["true", "false", None]))).as_py():
-            return pc.equal(lowered, "true").cast(pa.float64())
-        if mark == ",":
-            # A point cannot be a decimal mark as well, so it is made unreadable.
-            text = pc.replace_substring(pc.replace_substring(text, ".", "_"), ",", ".")
-        if (numbers := parse_numbers(text)) is not None:
-            return numbers
-        value = column[first_non_number(text)].as_py()
+        if not isinstance(value := text_numbers(column, mark, self._options.missing), str):
+            return value
         name = repr(self.names[position]) if self.named else position
-        if re.search(r"[;\t|]|\d +-?\d+$", value) and not re.fullmatch(r"-?\d{1,3}( \d{3})+", value):
-            remedy = "pass `delimiter=` if the columns are split wrongly"
-        elif set(value) & set(".,%$€£¥"):
-            remedy = (
-                f"write a plain number, with no units or thousands separators, or pass `decimal=` if {mark!r} is wrong"
-            )
-        elif self.holds_categories(position):
-            remedy = "leave the column out with `ignore=`, or take it as categories by fitting with `density='naive'`"
-        else:
-            remedy = "correct it, name it with `missing=`, or fit it with `categorical=`"
+        remedy = remedy_for(value, mark, self.holds_categories(position))
         problem = f"column {name}: {value[:80]!r} is not a number: {remedy}"
         line = next((line for line, cells in self._rows(where) if cells[position] == value), None)
         raise ValueError(problem) if line is None else LineError(line, f", {problem}")
