@@ -123,9 +123,6 @@ class Model(Pytree):
         alike = changed.family.levels == self.family.levels
         return changed.replace(profile=Profile(self.profile.histograms) if alike else None)
 
-    def with_profile(self, profile: Profile | None) -> Self:
-        return self.replace(profile=profile)
-
     def minimum_error(self) -> Self:
         """The rule that errs least if these densities and priors are true.
 

@@ -63,7 +63,9 @@ class Tracer(Control):
         if name == "jit" and options["name"] == "first_least" and len(operands) == 1:
             return [self.cast(self.reduce("ArgMin", operands[0], 0), outs[0].dtype)]
         if name == "jit" and options["name"] == "most_probable_class" and len(operands) == 1:
-            return [best := self.reduce("ArgMax", operands[0], 0), self.take(operands[0], best)]
+            # JAX may have dropped a result that is not used.
+            best = self.reduce("ArgMax", operands[0], 0)
+            return [best if out.dtype.kind == "i" else self.take(operands[0], best) for out in outs]
         if name == "jit" and options["name"] in BY_NAME and "bitcast_convert_type" in str(options["jaxpr"]):
             return self.call(BY_NAME[options["name"]], *operands)
         if name in _CALLS:
