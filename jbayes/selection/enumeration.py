@@ -67,8 +67,7 @@ class Enumeration:
 
     def steps(self, state: State, executor: Executor = None) -> Iterator[State]:
         if self.length < 0:
-            positions = self.scorer.space.choices(self.k).rows(range(self.total))
-            leaders = self.scorer.rescore(state.leaders, np.full(self.total, np.inf), positions.__getitem__)
+            leaders = self.scorer.score_all(state.leaders)
             yield state._replace(leaders=leaders, evaluated=self.total, done=1.0, finished=True)
             return
         if state.prefix_length != self.length:

@@ -91,6 +91,11 @@ class Problem:
     def factored(self) -> bool:
         return isinstance(self.matrices, Factored)
 
+    def merit_cost(self, k: int) -> float:
+        """Rough nanoseconds for the merit of one subset of k features."""
+        pair = 2e4 if self.criterion.integrated else 2 * k * k + 60 * self.criterion.summed
+        return 50 + len(self.matrices) * k * k * (2 * k + depth(self.matrices)) + len(self.gaps) * pair
+
     def merits(self, subsets: np.ndarray) -> np.ndarray:
         """The merit of each row of ascending indices, and -inf for a singular subset."""
         merits, k = np.empty(len(subsets)), subsets.shape[1]

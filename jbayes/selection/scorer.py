@@ -19,7 +19,7 @@ from jbayes.selection.screen import EPSILON, Extensions, Prefixes, Screen, close
 from jbayes.selection.space import Space
 from jbayes.support.linalg import cholesky_and_inverse
 
-_BATCH_NUMBERS = 1 << 16
+_BATCH_NUMBERS = 1 << 18
 _FIRST_RESCORED = 16
 # Blocks of pairs of classes are extended anew for each run of positions, so a run should have this many.
 _RUN_POSITIONS = 16
@@ -85,6 +85,12 @@ class SubsetScorer:
         step = max(_FIRST_RESCORED, leaders.top)
         return best_first(leaders, bounds, lambda indices: self.space.subsets(positions(indices)), score, step, None)
 
+    def score_all(self, leaders: Leaders) -> Leaders:
+        """Score every subset exactly, which is quickest if they are few."""
+        choices = self.space.choices(leaders.subsets.shape[1])
+        subsets = self.space.subsets(choices.rows(range(choices.count)))
+        return leaders.merge(subsets, self.problem.merits(subsets))
+
     def complete_with_one(self, leaders: Leaders, prefixes: np.ndarray, earlier: bool = False) -> Leaders:
         """Try each prefix with every other position, or with every one that is `earlier` than its first."""
         width = int(prefixes[:, 0].max()) if earlier else self.n_positions
@@ -109,7 +115,10 @@ class SubsetScorer:
         # An enumeration's last prefix has the most free positions.
         width = int(np.flatnonzero(free(np.array([-1]))[0])[-1]) + 1
         most = max(_BATCH_NUMBERS // (max(width, prefixes.shape[1]) ** 2 * self.depth), 1)
-        return best_first(leaders, bounds, earliest, score, min(leaders.top, most), most)
+        # Without bounds no prefix is likelier than another.
+        return best_first(
+            leaders, bounds, earliest, score, most if bounds.min() == np.inf else min(leaders.top, most), most
+        )
 
     def earliest(self, inside: np.ndarray, free: np.ndarray, k: int) -> np.ndarray:
         """The first subset in dictionary order with all positions `inside` and some `free` ones, groups aside."""
@@ -140,12 +149,15 @@ class SubsetScorer:
             loadings = np.array(singles.loadings).reshape(-1, *singles.scale.shape).transpose(1, 3, 0, 2).copy()
             return loadings, jax.tree.map(lambda each: each.swapaxes(1, 2).copy(), singles._replace(loadings=()))
 
-        def rate(part: int, span: slice, correlation: np.ndarray, exists: np.ndarray) -> np.ndarray:
+        def rate(part: int, span: slice, correlation: np.ndarray, found: np.ndarray) -> np.ndarray:
             criterion, singles = parts[part].criterion, extended(part)[1]
             left = jax.tree.map(operator.itemgetter(np.s_[:, :, span, None]), singles)
             right = jax.tree.map(operator.itemgetter(np.s_[:, :, None, : span.stop]), singles)
-            distance, spread, exists[:] = close_pairs(np, criterion, left, right, correlation)
-            return criterion.rating(np, distance, spread)
+            *separations, exists = close_pairs(np, criterion, left, right, correlation)
+            distance, spread = (
+                own.reshape(len(own), -1).take(found, 1) if np.ndim(own) else own for own in separations
+            )
+            return np.where(exists.take(found), criterion.rating(np, distance, spread), -np.inf)
 
         with np.errstate(all="ignore"):
             loadings, scale = extended(0)[0], extended(0)[1].scale
@@ -153,23 +165,18 @@ class SubsetScorer:
         needed = -screen.codes[prefixes].sum(1)[:, None] - codes
         for span in spans(width, max(BLOCK_NUMBERS // (cells * max(len(scale), len(parts[0].gaps))), 1)):
             stop = span.stop
+            earlier = np.tri(stop - span.start, stop, span.start - 1, bool)
+            found = np.flatnonzero((needed[:, span, None] == codes[:, None, :stop]) & earlier)
             with np.errstate(all="ignore"):
-                correlation = (
-                    rows(screen.matrices, span, stop)[:, None] * scale[..., span, None] * scale[..., None, :stop]
-                )
-                correlation -= loadings[..., span].mT @ loadings[..., :stop]
-                exists = np.empty(correlation.shape[1:], bool)
-                rating = screen.criterion.joined(rate(part, span, correlation, exists) for part in range(len(parts)))
-            exists &= (needed[:, span, None] == codes[:, None, :stop]) & np.tri(
-                stop - span.start, stop, span.start - 1, bool
-            )
-            found = np.flatnonzero(exists)
+                correlation = rows(screen.matrices, span, stop)[:, None] * scale[..., span, None]
+                correlation = correlation * scale[..., None, :stop] - loadings[..., span].mT @ loadings[..., :stop]
+                rating = screen.criterion.joined(rate(part, span, correlation, found) for part in range(len(parts)))
 
             def positions(indices: np.ndarray, found: np.ndarray = found, span: slice = span) -> np.ndarray:
                 prefix, i, j = np.unravel_index(found[indices], (len(prefixes), span.stop - span.start, span.stop))
                 return np.column_stack([prefixes[prefix], span.start + i, j])
 
-            leaders = self.rescore(leaders, screen.criterion.merit_bound(rating.take(found)), positions)
+            leaders = self.rescore(leaders, screen.criterion.merit_bound(rating), positions)
         return leaders
 
     def ordered(self, ridge: float = 0.0) -> Any:

@@ -21,7 +21,7 @@ from jbayes.selection.checkpoints import Checkpoint
 from jbayes.selection.criteria import UNPOOLED
 from jbayes.selection.enumeration import Enumeration
 from jbayes.selection.gpu_enumeration import enumeration_for_device
-from jbayes.selection.leaders import State
+from jbayes.selection.leaders import Leaders, State
 from jbayes.selection.matrices import ranks
 from jbayes.selection.options import HEURISTICS, Options, whole_number
 from jbayes.selection.problem import MOST_INFLATION, Problem
@@ -35,6 +35,8 @@ from jbayes.support.labels import Label
 _SAVE_SECONDS = 30.0
 # In nanoseconds of a core. Nobody stops a shorter search, so it needs no floating search to fall back on.
 _LONG_SEARCH_COST = 3e9
+# For each feature chosen, about what forward selection and the bounds cost before they save anything.
+_STEP_COST = 8e5
 
 
 @overload
@@ -166,9 +168,14 @@ class Search:
         deadline = time.monotonic() + (math.inf if time_limit is None else time_limit)
         store = None if checkpoint is None else Checkpoint(checkpoint, self.fingerprint())
         widths = [self.scorers[k].n_positions for k in self.ks]
-        states = (store and store.load(self.ks, self.top, widths)) or [self._start(k) for k in self.ks]
+        states = (store and store.load(self.ks, self.top, widths)) or [
+            self._start(k, total, time_limit != 0 and executor is None)
+            for k, total in zip(self.ks, self.totals, strict=True)
+        ]
         with connected(executor) as executor:
             self._advance(states, deadline, store, progress, executor)
+        if progress is not None and all(state.finished for state in states):
+            progress(1.0)
         return [self._result(*each) for each in zip(self.ks, self.totals, states, strict=True)]
 
     def _advance(
@@ -208,13 +215,21 @@ class Search:
             if store is not None:
                 store.save(states)
 
-    def _start(self, k: int) -> State:
-        leaders, evaluated = greedy.forward(self.scorers[k], k, self.top)
-        if not len(leaders.merits):
+    def _start(self, k: int, total: int, may_finish: bool) -> State:
+        """The state after forward selection, or after scoring every subset if that is as quick."""
+        scorer, few = self.scorers[k], total < k * _STEP_COST / self.scorers[k].problem.merit_cost(k)
+        if few and may_finish and self.method in ("auto", "enumerate"):
+            state = State("enumerate", scorer.score_all(Leaders.none(self.top, k)), total, 1.0, True)
+        else:
+            leaders, evaluated = greedy.forward(scorer, k, self.top)
+            state = (
+                State("greedy", leaders, evaluated, 1.0, True)
+                if self.method == "greedy"
+                else State(self.method, leaders)
+            )
+        if not len(state.leaders.merits):
             self._check_rank(k)
-        if self.method == "greedy":
-            return State("greedy", leaders, evaluated, 1.0, True)
-        return State(self.method, leaders)
+        return state
 
     def _improved(self, k: int, state: State, hurried: bool) -> Iterator[State]:
         """Floating search and then exchanges, unless the exact search has begun or would take no longer."""

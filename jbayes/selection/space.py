@@ -31,24 +31,26 @@ class Space:
 
     def __init__(self, problem: Problem, include: Iterable[Any], exclude: Iterable[Any], groups: Any) -> None:
         self._names, self._count = problem.features, problem.n_features
-        wanted, barred = set(self._indices(include, "include")), set(self._indices(exclude, "exclude"))
-        blocks = self._read_blocks(groups)
-        for block in blocks:
-            if wanted.intersection(block) and barred.intersection(block):
-                what = "feature {} is" if len(block) == 1 else "the features {} form a group, which is"
-                raise ValueError(f"{what.format(self.describe(block))} both included and excluded: choose one")
-        self.included = np.array(sorted(i for block in blocks if wanted.intersection(block) for i in block), np.intp)
-        blocks = [block for block in blocks if not (wanted.intersection(block) or barred.intersection(block))]
-        usable = [True] * len(blocks) if problem.traced else self._usable(problem, blocks)
-        self.unusable = sorted(i for block, kept in zip(blocks, usable, strict=True) if not kept for i in block)
-        blocks = [block for block, kept in zip(blocks, usable, strict=True) if kept]
-        self.features = np.array([i for block in blocks for i in block], np.intp)
-        self.sizes = np.array([len(block) for block in blocks], np.intp)
-        self.block_of = np.repeat(np.arange(len(blocks)), self.sizes)
-        self.starts = np.diff(self.block_of, prepend=-1) > 0
-        self.grouped = len(blocks) < len(self.features)
+        # A block goes by its first feature.
+        firsts = self._first_of_block(groups)
+        wanted, barred = (
+            np.isin(firsts, firsts[self._indices(features, name)])
+            for features, name in ((include, "include"), (exclude, "exclude"))
+        )
+        if (both := wanted & barred).any():
+            block = np.flatnonzero(firsts == firsts[both.argmax()]).tolist()
+            what = "feature {} is" if len(block) == 1 else "the features {} form a group, which is"
+            raise ValueError(f"{what.format(self.describe(block))} both included and excluded: choose one")
+        self.included, free = np.flatnonzero(wanted), ~(wanted | barred)
+        usable = free if problem.traced else self._usable(problem, firsts, free)
+        self.unusable: list[int] = np.flatnonzero(free & ~usable).tolist()
+        self.features = np.flatnonzero(usable)[firsts[usable].argsort(kind="stable")]
+        self.starts = firsts[self.features] == self.features
+        self.block_of = self.starts.cumsum() - 1
+        self.sizes = np.bincount(self.block_of)
+        self.grouped = not self.starts.all()
 
-    def describe(self, features: Iterable[int]) -> str:
+    def describe(self, features: Iterable[Any]) -> str:
         return listing([int(i) if self._names is None else self._names[i] for i in features])
 
     def choices(self, k: int) -> Combinations:
@@ -106,17 +108,17 @@ class Space:
         except ValueError as error:
             raise ValueError(f"{name}: {error}") from None
 
-    def _read_blocks(self, groups: Any) -> list[list[int]]:
-        blocks, seen = [], set[int]()
+    def _first_of_block(self, groups: Any) -> np.ndarray:
+        firsts, seen = np.arange(self._count), set[int]()
         for group in listed_groups(groups):
             members = set(self._indices(group, "each of groups"))
             if twice := seen & members:
                 raise ValueError(f"feature {self.describe(sorted(twice))} is in two groups: join them into one")
             seen |= members
-            blocks += [sorted(members)] if members else []
-        return sorted(blocks + [[i] for i in range(self._count) if i not in seen])
+            firsts[list(members)] = min(members, default=0)
+        return firsts
 
-    def _usable(self, problem: Problem, blocks: list[list[int]]) -> list[bool]:
+    def _usable(self, problem: Problem, firsts: np.ndarray, free: np.ndarray) -> np.ndarray:
         def repaired(features: list[int]) -> bool:
             if problem.is_regular(features):
                 return True
@@ -128,8 +130,8 @@ class Space:
                 f"the included features {self.describe(self.included)} have a singular covariance, as when one is "
                 "constant in a class or there are too few rows: include fewer"
             )
-        varies: Any = (variances(problem.matrices) > 0).all(0)
-        return [
-            bool(varies[block[0]]) if len(block) == 1 else bool(varies[block].any()) and repaired(block)
-            for block in blocks
-        ]
+        usable = free & (variances(problem.matrices) > 0).all(0)
+        for first in np.flatnonzero(free & (np.bincount(firsts, minlength=len(free)) > 1)):
+            group = np.flatnonzero(firsts == first)
+            usable[group] = usable[group].any() and repaired(group.tolist())
+        return usable

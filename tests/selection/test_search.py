@@ -12,7 +12,7 @@ from scipy import stats
 
 import jbayes as jb
 from jbayes.engine import plan
-from jbayes.selection import enumeration, kernels
+from jbayes.selection import enumeration, kernels, search
 from jbayes.selection.counting import Combinations
 from jbayes.selection.tails import least_pair_error
 from tests.selection_oracle import allowed, chain, random_classes, ranked, score
@@ -36,12 +36,15 @@ MORE_CASES = [
 ]
 
 
-@pytest.fixture(params=["numpy", "kernel", "gpu", "prune", pytest.param("compiled prune", marks=pytest.mark.slow)])
+@pytest.fixture(
+    params=["listed", "numpy", "kernel", "gpu", "prune", pytest.param("compiled prune", marks=pytest.mark.slow)]
+)
 def method(request, monkeypatch):
-    """Each exact way to search. Problems this small would never reach the enumeration's kernel."""
+    """Each exact way to search. Problems this small would otherwise all be listed and scored."""
     monkeypatch.setattr(enumeration, "LEAST_COMPILED_COST", 0 if request.param in ("kernel", "gpu") else math.inf)
     monkeypatch.setattr(kernels, "COMPILE_COST", math.inf if request.param == "prune" else 0)
-    # Nor would they need a second unit of work.
+    monkeypatch.setattr(search, "_STEP_COST", math.inf if request.param == "listed" else 0)
+    # They would need no second unit of work, either.
     monkeypatch.setattr(enumeration, "_UNIT_COST", 2e4)
     with plan.forced(request.param == "gpu"):
         yield "prune" if "prune" in request.param else "enumerate"
@@ -67,7 +70,8 @@ def test_criteria_with_wild_units_and_near_singular_covariances(method, criterio
 
 
 @pytest.mark.parametrize(("criterion", "n_classes", "shared"), MORE_CASES)
-def test_other_pairings_of_criterion_and_classes(criterion, n_classes, shared):
+def test_other_pairings_of_criterion_and_classes(monkeypatch, criterion, n_classes, shared):
+    monkeypatch.setattr(search, "_STEP_COST", 0)
     model = random_classes(np.random.default_rng(3), 8, n_classes, shared)
     for method in ("enumerate", "prune"):
         found = jb.select_features(model, 4, top=4, criterion=criterion, method=method)
@@ -88,7 +92,8 @@ def test_random_constraints(method, criterion, shared):
 
 
 @pytest.mark.parametrize("method", ["auto", "enumerate", "prune"])
-def test_every_k_at_once(method):
+def test_every_k_at_once(monkeypatch, method):
+    monkeypatch.setattr(search, "_STEP_COST", search._STEP_COST * (method == "auto"))
     model = random_classes(np.random.default_rng(0), 10)
     for k, found in enumerate(jb.select_features(model, range(1, 11), top=12, method=method), 1):
         assert found.k == k
@@ -199,7 +204,8 @@ def test_the_kernels_pair_error_is_a_close_lower_bound():
         assert 1 - 1e-5 < ratio.min() <= ratio.max() < 1
 
 
-def test_exact_error_criterion():
+def test_exact_error_criterion(monkeypatch):
+    monkeypatch.setattr(search, "_STEP_COST", 0)
     model = random_classes(np.random.default_rng(1), 8, shared=False)
     for method in ("enumerate", "prune"):
         found = jb.select_features(model, 4, top=3, criterion="error", method=method)

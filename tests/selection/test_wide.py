@@ -11,10 +11,16 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jbayes as jb
 from jbayes.fitting.folds import stratified_folds
-from jbayes.selection import criteria, enumeration, kernels, problem, scorer
+from jbayes.selection import criteria, enumeration, kernels, problem, scorer, search
 from jbayes.sklearn import SNRSelector
 from tests.memory import peak_bytes
 from tests.selection_oracle import allowed, random_classes, ranked, score
+
+
+@pytest.fixture(autouse=True)
+def never_listed(monkeypatch):
+    """Searches this small would score every subset, and try none of the bounds."""
+    monkeypatch.setattr(search, "_STEP_COST", 0)
 
 
 def rows(n, d, n_classes=2, seed=0):
