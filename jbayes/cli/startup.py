@@ -1,5 +1,6 @@
 """A quick start and end for a process that runs one command."""
 
+import ctypes
 import gc
 import importlib
 import os
@@ -12,6 +13,8 @@ from types import SimpleNamespace
 from typing import Any
 
 _starting = False
+# glibc's M_MMAP_THRESHOLD and M_TRIM_THRESHOLD.
+_MALLOC_OPTIONS = {-3: 32 << 20, -1: 64 << 20}
 
 
 @contextmanager
@@ -29,7 +32,7 @@ def own_process() -> Iterator[None]:
 
 
 def load_library(data: Sequence[Path]) -> None:
-    """Import what a command with a model and these data needs, if this is `own_process`."""
+    """If this is `own_process`, tune its allocators, and import what a command with a model and these data needs."""
     if not _starting:
         return
     import pyarrow
@@ -39,6 +42,10 @@ def load_library(data: Sequence[Path]) -> None:
     if "jemalloc" in pyarrow.supported_memory_backends() and "ARROW_DEFAULT_MEMORY_POOL" not in os.environ:
         # The default allocator holds twice what is in use, when one thread reads batches and others free them.
         pyarrow.set_memory_pool(pyarrow.jemalloc_memory_pool())
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        # Otherwise each batch's arrays go back to the system, and faulting them in again takes a third of a fit.
+        for option in _MALLOC_OPTIONS.items():
+            mallopt(*option)
     # Arrow imports pandas for its first array, unless it finds none. No command hands it anything of pandas.
     with _hiding("pandas"):
         pyarrow.array([])

@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jbayes as jb
 from tests.conftest import ROOT
+from tests.images import CUBE, MODEL, write
 from tests.oracles import answers, draw, random_model
 
 FISH = ROOT / "configs/fish.toml"
@@ -31,6 +32,16 @@ def test_sample_fit_score_evaluate(cli, fish, suffix):
     assert summary["counts"] == np.bincount(expected["decide"]).tolist()
     report = cli("evaluate", FISH, rows, "--label", "label", "--json").json
     assert report["n_errors"] == ((written.action != written.label) & (written.action != "reject")).sum()
+
+
+@pytest.mark.parametrize("density", ["qda", "categorical"])
+def test_a_sample_follows_the_priors_and_the_densities(cli, density):
+    x, y = np.array([[0], [0], [1], [1], [1], [0], [1], [1]]), list("aaabbbbb")
+    jb.save(jb.fit(x, y, density, priors=[0.2, 0.8], **{"smoothing": 0} if density != "qda" else {}), "model")
+    cli("sample", "model", "-n", 20_000, "--seed", 0, "-o", "rows.csv")
+    rows = pd.read_csv("rows.csv")
+    assert np.mean(rows.label == "a") == pytest.approx(0.2, abs=0.01)
+    assert_allclose(rows.groupby("label").mean().iloc[:, 0], [1 / 3, 4 / 5], atol=0.03)
 
 
 def test_a_sample_has_no_repeated_block_and_follows_its_seed(cli):
@@ -146,6 +157,16 @@ def test_help_does_not_import_jax():
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "Example: jbayes score" in done.stdout
     assert not {"jax", "numpy"} & {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+
+
+@pytest.mark.slow
+def test_a_process_maps_an_image_without_boto3(tmp_path):
+    jb.save(MODEL, tmp_path / "model")
+    check = "atexit.register(lambda: print('boto3' in sys.modules, __import__('boto3').__name__))"
+    code = f"import atexit, sys; from jbayes.cli import main; {check}; main()"
+    command = [sys.executable, "-c", code, "score", tmp_path / "model", write(str(tmp_path / "a.tif"), CUBE)]
+    done = subprocess.run([*command, "-o", tmp_path / "map.tif"], capture_output=True, text=True, check=True)
+    assert done.stdout.splitlines()[-1] == "False boto3"
 
 
 @pytest.mark.slow
