@@ -13,9 +13,10 @@ from jbayes.data.uniform import spread_rows
 from jbayes.decision.model import Model
 from jbayes.decision.profile import check_sizes
 from jbayes.decision.profiling import action_shares
+from jbayes.engine.blas import map_numpy
 from jbayes.engine.rows import Rows
 from jbayes.engine.sparse import SparseRows
-from jbayes.engine.workers import map_units, spans
+from jbayes.engine.workers import spans
 from jbayes.support.labels import Label
 from jbayes.support.reprs import brief
 
@@ -147,9 +148,11 @@ class Monitor:
         sizes = [len(batch)] * 3 if weights is None else [len(batch), weights.sum(), weights @ weights]
         if binning is None:
             return np.array(sizes, np.float64)
-        chunks = spans(max(len(batch), 1), _CHUNK_CELLS // rows.shape[1] + 1)
-        counts = map_units(
-            lambda span: binning.count(rows[span], weights if weights is None else weights[span]), chunks
+        chunks = list(spans(max(len(batch), 1), _CHUNK_CELLS // rows.shape[1] + 1))
+        counts = map_numpy(
+            lambda span: binning.count(rows[span], weights if weights is None else weights[span]),
+            chunks,
+            math.prod(rows.shape),
         )
         return np.append(sizes, functools.reduce(np.add, counts))
 

@@ -63,7 +63,7 @@ def _score_groups(model: Classifier, x: Any, weights: np.ndarray | None, n_rows:
     joint = _joint(model, logs := np.maximum(logs, _LEAST_LOG), incomplete)
     by_row = joint.T.copy()
     ranked = np.sort(by_row)
-    rows, sizes = _groups(_actions(model, logs, joint), by_row.argsort(), ranked[:, -1] - ranked[:, -2], incomplete)
+    rows, sizes = _groups(_actions(model, logs, joint), by_row, ranked, incomplete)
     starts = (ends := sizes.cumsum()) - sizes
     totals = sizes if weights is None else np.add.reduceat(weights[rows], starts)
     if (total := totals.sum()) <= (1 - _MOST_UNGROUPED_SHARE) * (count if weights is None else weights.sum()):
@@ -96,22 +96,23 @@ def _scores(model: Classifier, x: Any) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _groups(
-    actions: np.ndarray, classes: np.ndarray, margins: np.ndarray, incomplete: np.ndarray
+    actions: np.ndarray, joint: np.ndarray, ranked: np.ndarray, incomplete: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Rows that share an action and the likeliest class, and if there are enough the next; by their margins.
 
-    `classes` are each row's, the likeliest last. Returns the rows of one group after another, and the groups' sizes.
+    `ranked` is the (n, C) `joint`, sorted. Returns the rows of one group after another, and the groups' sizes.
     """
-    (count, n_classes), strata = classes.shape, actions
+    (count, n_classes), strata = joint.shape, actions
+    first, second = joint.argmax(1), (joint == ranked[:, -2:-1]).argmax(1)
     size = max(LEAST_ROWS, count // min(_GROUPS_A_CLASS * n_classes, _MOST_GROUPED_NUMBERS // n_classes))
-    for finer, least in (classes[:, -1], LEAST_ROWS), (incomplete, LEAST_ROWS), (classes[:, -2], 4 * size):
+    for finer, least in (first, LEAST_ROWS), (incomplete, LEAST_ROWS), (second, 4 * size):
         if finer is not incomplete or incomplete.any():
             # A stratum is split only into parts that are large enough, and the rest of it.
             counts = np.bincount(parts := strata * (n_classes + 1) + finer + 1)
             names = np.arange(len(counts))
             names -= (counts < least) * (names % (n_classes + 1))
             strata = (np.bincount(names, counts) > 0).cumsum()[names][parts]
-    rows, counts = (strata - 0.5 / (1 + margins)).argsort(), np.bincount(strata)
+    rows, counts = (strata - 0.5 / (ranked[:, -1] - ranked[:, -2] + 1)).argsort(), np.bincount(strata)
     rows, counts = rows[(counts >= LEAST_ROWS).repeat(counts)], counts[counts >= LEAST_ROWS]
     pieces = np.maximum(counts // size, 1)
     places = np.arange(pieces.sum()) - (pieces.cumsum() - pieces).repeat(pieces)

@@ -16,6 +16,7 @@ from jbayes.data.summary import Needs, Summarizing, Summary
 OVERLAP = 2.0
 # Past this many numbers in all folds' summaries, they are made again from the rows when they are needed.
 _MOST_KEPT_NUMBERS = 1 << 25
+_MOST_PLACED = 500
 
 
 def stratified_folds(codes: np.ndarray, folds: int, seed: Any) -> np.ndarray:
@@ -35,7 +36,11 @@ def group_folds(codes: np.ndarray, groups: np.ndarray, folds: int, seed: Any) ->
     # Large groups go first, while small ones can still even the folds out. Jitter makes each seed deal differently.
     order = np.argsort(-shares.max(1) * np.random.default_rng(seed).uniform(0.5, 1, n_groups))
     filled, assigned = np.zeros((folds, shares.shape[1])), np.empty(n_groups, int)
-    for group in order:
+    # Past the first, groups are so many and so small that dealing them out by their main class will do.
+    rest = order[_MOST_PLACED:]
+    assigned[rest[np.argsort(shares[rest].argmax(1), kind="stable")]] = np.arange(len(rest)) % folds
+    np.add.at(filled, assigned[rest], shares[rest])
+    for group in order[:_MOST_PLACED]:
         assigned[group] = fold = np.lexsort((filled.sum(1), filled @ shares[group]))[0]
         filled[fold] += shares[group]
     return assigned[groups]

@@ -19,7 +19,8 @@ def with_groups(batch: Batch, groups: Any) -> Batch:
     codes, names = encode_labels(groups, None, "groups")
     if (missing := codes == UNLABELLED).any():
         raise CellError("the group is missing", int(missing.argmax()), "fill it in, or leave the row out")
-    hashes = (hashlib.blake2b(without_zero_fraction(str(name)).encode(), digest_size=8).digest() for name in names)
+    texts = (without_zero_fraction(text) if "." in text else text for text in map(str, names))
+    hashes = [hashlib.blake2b(text.encode(), digest_size=8).digest() for text in texts]
     return dataclasses.replace(batch, groups=np.frombuffer(b"".join(hashes), "<u8")[codes])
 
 

@@ -77,8 +77,10 @@ def set_thresholds(
         typicality = Scorer(model, ["typicality"]).run(batch).typicality
         model = model.replace(outlier_level=max(-_threshold(-typicality, outlier_rate, "rows", 0), 0))
     if reject_rate is not None:
-        scores = Scorer(model.replace(reject_cost=np.inf), ["risk", "decision"]).run(batch)
-        risks = np.where(scores.decision == len(model.loss_actions), np.inf, scores.risk.min(1))
+        scores = Scorer(model, ["risk"] if model.outlier_level is None else ["risk", "typicality"]).run(batch)
+        risks = np.ascontiguousarray(scores.risk.T[: len(model.loss_actions)]).min(0)
+        if model.outlier_level is not None:
+            risks[scores.typicality < model.outlier_level] = np.inf
         if (cost := _threshold(risks, reject_rate, "rows", np.finfo(float).tiny)) == np.inf:
             raise ValueError(f"reject_rate is {reject_rate:g}, which outliers or forbidden actions use up: raise it")
         model = model.replace(reject_cost=cost)

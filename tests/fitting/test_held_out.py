@@ -106,6 +106,15 @@ def test_groups_stay_together_and_widen_the_interval():
     assert jb.tune(frame, "y", "lda", grid={"shrinkage": [0.5]}, groups="patient").model.n_features == 25
 
 
+def test_many_groups_give_even_folds():
+    rng = np.random.default_rng(0)
+    groups = np.arange(3000).repeat(rng.geometric(0.2, 3000))
+    y = np.where(rng.random(len(groups)) < 0.05, 2, groups % 2)
+    assigned = folds.group_folds(y, groups, 5, 0)
+    assert len(set(zip(groups, assigned, strict=True))) == 3000
+    assert_allclose(pd.crosstab(assigned, y, normalize="columns"), 0.2, atol=0.005)
+
+
 def test_the_bootstrap_is_efron_and_tibshirani_s():
     x, y, batch = X[:60], Y[:60], read_batch(X[:60], Schema(), Y[:60])
     wrong = np.full((8, 60), np.nan)
