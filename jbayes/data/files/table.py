@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from jbayes.data.columns import CellError, arrow_column, parse_numbers, without_codes
+from jbayes.data.columns import CellError, arrow_column, without_codes
 from jbayes.data.files.paths import DataFile
 from jbayes.data.formats.opening import open_source
 from jbayes.data.formats.records import MISSING, TextOptions
@@ -106,11 +106,13 @@ class Table(Header):
             return {}
 
         def typed(at: int, column: pa.ChunkedArray) -> pa.ChunkedArray:
+            if self.is_text and not source.holds_categories(at):
+                # A cell that is no number is reported later, with its line.
+                with suppress(ValueError):
+                    column = source.numbers({at: column}, first)[at]
             if not pa.types.is_floating(column.type):
                 column = arrow_column(source.labels(column), self.names[at])
-            column = without_codes(column, self.missing_codes)
-            parsed = parse_numbers(column) if self.is_text and not source.holds_categories(at) else None
-            return column if parsed is None else parsed
+            return without_codes(column, self.missing_codes)
 
         return {
             at: (self.names[at], typed(at, own)) for at, own in zip(stored, rows[:SCREENED_ROWS].columns, strict=True)
