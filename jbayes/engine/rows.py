@@ -24,7 +24,7 @@ class Columns:
         self.dtype = np.result_type(*{column.dtype for column in columns})
 
     def __getitem__(self, rows: slice | np.ndarray) -> np.ndarray:
-        return np.stack([column[rows] for column in self.columns]).T
+        return np.array([column[rows] for column in self.columns]).T
 
     @functools.cached_property
     def addresses(self) -> tuple[np.ndarray, list[int]]:
