@@ -300,11 +300,14 @@ def _counted_roc(model: Classifier, truth: Classifier | None, key: Array, n: int
 
 
 def measured_roc(model: Classifier, batch: Batch, cuts: np.ndarray | None = None) -> Roc:
-    logs = Scorer(model.replace(priors=None, calibration=None), ["log_posterior"]).run(batch).log_posterior
-    ratios = np.clip(logs[:, 0] - logs[:, 1], -GREATEST_SCORE, GREATEST_SCORE, dtype=np.float64)
+    def plain() -> Classifier:
+        return model.minimum_error().replace(priors=None)
+
+    logs = Scorer(model.derived("likelihood ratio", plain), ["log_posterior"]).run(batch).log_posterior
+    ratios = np.clip(logs[:, 0] - logs[:, 1], -GREATEST_SCORE, GREATEST_SCORE)
     kept = batch.usable() & ~np.isnan(ratios)
-    members = (kept & (batch.codes == j) for j in (0, 1))
-    classes = [Ranked.of(ratios[None, own], batch.frequencies[own], len(batch)) for own in members]
+    members, weights = (np.flatnonzero(kept & (batch.codes == j)) for j in (0, 1)), batch.weights
+    classes = [Ranked.of(ratios[own][None], None if weights is None else weights[own], len(batch)) for own in members]
     if not (totals := np.array([each.weights.sum() for each in classes])).all():
         raise ValueError(f"class {model.classes[totals.argmin()]!r} has no valid rows, and a curve needs both")
     if cuts is None:
@@ -321,4 +324,5 @@ def _roc_of_counts(cuts: np.ndarray, below: np.ndarray, totals: np.ndarray) -> R
         with np.errstate(invalid="ignore"):
             return proportion(hits / totals[label], totals[label])
 
-    return Roc(cuts, share(below[:, 0], 0), share(below[:, 1], 1), share(totals[1] - below[:, 1], 1))
+    miss = share(totals[1] - below[:, 1], 1)
+    return Roc(cuts, share(below[:, 0], 0), Estimate(1 - miss.value, miss.stderr, 1 - miss.high, 1 - miss.low), miss)

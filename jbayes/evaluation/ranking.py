@@ -73,7 +73,9 @@ class Ranked(NamedTuple):
 
     def below(self, cuts: np.ndarray, side: Literal["left", "right"] = "left") -> np.ndarray:
         """For sets in order, the weight under each of their row of cuts; on the "right" side, that at the cut too."""
-        sums = np.pad(np.cumsum(self.weights, 1), ((0, 0), (1, 0)))
+        np.cumsum(self.weights, 1, out=(sums := np.zeros((len(cuts), self.scores.shape[1] + 1)))[:, 1:])
+        if len(cuts) == 1:
+            return sums[0, self.scores[0].searchsorted(cuts, side)]
         # Each row of sums is one longer than its scores.
         return sums.ravel()[np.searchsorted(_keys(self.scores).ravel(), _keys(cuts), side) + _row_numbers(cuts)]
 

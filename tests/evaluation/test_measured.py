@@ -70,6 +70,8 @@ def test_a_measured_roc_curve_equals_scikit_learn():
     curve = jb.roc(model, data=x.round(), y=y)
     alarms, hits, _ = metrics.roc_curve(y, answers(model, x.round())["posterior"][:, 1], drop_intermediate=False)
     assert_allclose([curve.false_alarm.value, curve.detection.value], [alarms, hits])
+    interval = stats.binomtest(round(hits[9] * y.sum()), y.sum()).proportion_ci()
+    assert_allclose([curve.detection.low[9], curve.detection.high[9]], interval)
     with pytest.raises(ValueError, match="class 1 has no valid rows"):
         jb.roc(model, data=x, y=0 * y)
 
