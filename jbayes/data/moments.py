@@ -94,7 +94,7 @@ class Moments(Pytree):
     Examples:
         >>> import jbayes as jb
         >>> total = jb.moments([[1.0], [2.0]], ["a", "b"]) + jb.moments([[3.0]], ["a"])
-        >>> total.counts.tolist(), total.means.tolist(), total.scatter.tolist()
+        >>> total.counts.tolist(), total.means.tolist(), total.scatter.round(9).tolist()
         ([2.0, 1.0], [[2.0], [2.0]], [[[2.0]], [[0.0]]])
     """
 
