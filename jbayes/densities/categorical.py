@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jbayes.arrays import AnyArray, lift, parameter, probabilities, safe_log, traced_dtype
 from jbayes.data.summary import Needs, Summary
-from jbayes.densities.discrete import draw_categories, level_grid
+from jbayes.densities.discrete import MOST_COMPARED_LEVELS, draw_categories, level_grid
 from jbayes.densities.evidence import Evidence, EvidenceKernel, Groups
 from jbayes.densities.family import (
     Family,
@@ -26,9 +26,6 @@ from jbayes.densities.kernel import Kernel, Observed
 from jbayes.densities.registry import register
 from jbayes.pytree import Pytree, Static
 from jbayes.support.labels import Label, as_labels, level_values
-
-# Up to this many levels, comparing with each beats a binary search.
-_MOST_COMPARED_LEVELS = 32
 
 
 class Categorical(Family):
@@ -134,7 +131,7 @@ class LevelCodes(Pytree):
         if self.values is None:
             codes = x.astype(np.int32)
             return codes, (codes == x) & (codes >= 0) & (codes < self.sizes)
-        method = "compare_all" if self.values.shape[1] <= _MOST_COMPARED_LEVELS else "scan"
+        method = "compare_all" if self.values.shape[1] <= MOST_COMPARED_LEVELS else "scan"
         places = jax.vmap(lambda own, cells: jnp.searchsorted(own, cells, method=method), (0, 1), 1)(self.values, x)
         codes, found = (jnp.take_along_axis(each.T, places, 0, mode="clip") for each in (self.ranks, self.values))
         return codes, found == x

@@ -7,7 +7,7 @@ import numpy as np
 import scipy
 from jaxtyping import Array, Float
 
-from jbayes.arrays import AnyArray, divide, lift, matmul
+from jbayes.arrays import AnyArray, divide, lift, matmul, module_of
 from jbayes.data.counting import MISSING, VALUES, Counting, CountSummary
 from jbayes.data.summary import Needs, Summary
 from jbayes.densities.family import Family, check_not_stacked
@@ -15,7 +15,7 @@ from jbayes.densities.fitter import SHRINKAGE, SMOOTHING, SMOOTHING_GRID, Fitted
 from jbayes.densities.kernel import Kernel, Observed
 from jbayes.densities.normal.covariances import grand_mean
 from jbayes.densities.reductions import Reduction, to_scores
-from jbayes.engine.cells import AnyRows, CellFunction, HostCells, module_of, product, row_sums
+from jbayes.engine.cells import AnyRows, CellFunction, HostCells, product, row_sums
 from jbayes.engine.sparse import WIDE
 from jbayes.pytree import Pytree, Static, is_traced
 
@@ -42,7 +42,8 @@ def where_possible(scores: Float[AnyArray, "C T"], x: AnyRows, violation: CellFu
 def where_not_negative(scores: Float[AnyArray, "C T"], x: AnyRows) -> Float[AnyArray, "C T"]:
     if isinstance(x, HostCells) and x.values.min(initial=0) >= 0:
         return scores
-    return where_possible(scores, x, lambda cells: abs(cells) - cells)
+    # Terms of one sign cannot cancel, so this takes half the passes of `where_possible`.
+    return module_of(scores).where(row_sums(x, lambda cells: cells.clip(max=0)) == 0, scores, -np.inf)
 
 
 def is_not_negative(x: AnyArray) -> AnyArray:

@@ -67,9 +67,17 @@ class DiagonalGaussian(Family):
         return -sum_observed((x - self.means) ** 2 / self.variances + jnp.log(2 * np.pi * self.variances), observed) / 2
 
     def log_prob_on_host(self, x: Float[np.ndarray, "n d"]) -> Float[np.ndarray, "C n"]:
-        (means, variances), seen = map(np.asarray, self._parameters()[1:]), ~np.isnan(x)
-        squared = [np.where(seen, x - mean, 0) ** 2 @ (1 / own) for mean, own in zip(means, variances, strict=True)]
-        return -(np.log(2 * np.pi * variances) @ seen.T + squared) / 2
+        (means, variances), holes = map(np.asarray, self._parameters()[1:]), np.isnan(x.T)
+        gaps, z = means - means[0], x.T - means[0][:, None]
+        z[holes], apart = 0, gaps**2 / variances
+        if apart.max() < 1e6:
+            # The terms of the expanded square are too small to cancel badly.
+            squared = (1 / variances) @ (z * z) - (2 * gaps / variances) @ z
+        else:
+            apart, pairs = 0, zip(means, variances, strict=True)
+            squared = np.array([np.where(holes.T, 0, x - mean) ** 2 @ (1 / own) for mean, own in pairs])
+        constants = np.log(2 * np.pi * variances) + apart
+        return (squared + (constants @ ~holes if holes.any() else constants.sum(1, keepdims=True))) / -2
 
     def as_gaussian(self) -> "DiagonalGaussian":
         return self

@@ -12,6 +12,8 @@ from jbayes.arrays import AnyArray
 from jbayes.support.labels import Levels, level_values
 
 MOST_ENUMERATED_ROWS = 1 << 21
+# Up to this many levels, comparing with each beats a binary search.
+MOST_COMPARED_LEVELS = 32
 
 
 class NoExactFormError(ValueError):
@@ -32,7 +34,14 @@ def draw_categories(key: Array, table: Float[AnyArray, "C L"], y: Int[Array, " n
     """For each class index in `y`, a category drawn from that class's row of probabilities."""
     totals = jnp.asarray(table).cumsum(1)
     spots = (1 - jax.random.uniform(key, y.shape, totals.dtype)) * totals[y, -1]
-    return (totals[y] < spots[:, None]).sum(1, dtype=np.int32)
+    if (n_levels := totals.shape[1]) <= MOST_COMPARED_LEVELS:
+        return (totals[y] < spots[:, None]).sum(1, dtype=np.int32)
+    # jnp.searchsorted would first copy its class's totals for each row.
+    found = jnp.zeros(y.shape, np.int32)
+    for power in reversed(range((n_levels - 1).bit_length())):
+        probed = jnp.minimum(found + (1 << power), n_levels - 1)
+        found = jnp.where(totals[y, probed - 1] < spots, probed, found)
+    return found
 
 
 def gather(table: AnyArray, indices: AnyArray) -> Array:

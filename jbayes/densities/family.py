@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int
 
 from jbayes.arrays import FLOAT64, AnyArray, cast, parameter, require, traced_dtype
 from jbayes.data.frame import check_feature_count
+from jbayes.densities.constants import copying_constants
 from jbayes.densities.evidence import EvidenceKernel, FromMarginals, FromMasks, FromTerms, Groups
 from jbayes.densities.kernel import CheckedKernel, Kernel, RowByRow
 from jbayes.pytree import Pytree, is_traced, marks
@@ -130,6 +131,9 @@ class Family(Pytree):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
+        leaves_only = cls.__module__.startswith("jbayes.") and not vars(cls).get("_calls_user")
+        for name in {"log_prob", "log_terms", "sample"} & vars(cls).keys():
+            setattr(cls, name, copying_constants(vars(cls)[name], leaves_only))
         if "log_prob" in vars(cls):
             cls.log_prob = _for_any_rows(cls.log_prob)  # type: ignore[method-assign]
         if unknown := {mark for each in dataclasses.fields(cls) for mark in marks(each)} - {"static", *_VALID}:

@@ -1,5 +1,6 @@
 """Parzen windows: a normal bump on every training row."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jbayes.arrays import AnyArray, lift, matmul, namespace, parameter, probabilities, require, safe_log, traced_dtype
+from jbayes.arrays import AnyArray, lift, matmul, namespace, parameter, probabilities, require, safe_log
 from jbayes.data.moments import Moments
 from jbayes.densities.diagonal import DiagonalGaussian
 from jbayes.densities.discrete import gather
@@ -22,7 +23,6 @@ from jbayes.densities.normal.kernels import centred
 from jbayes.densities.normal.marginals import HALF_LOG_2PI
 from jbayes.densities.registry import register
 from jbayes.densities.row_fitter import RowFitter
-from jbayes.densities.sampling import draw_normal
 from jbayes.engine.workers import spans
 from jbayes.pytree import is_traced
 
@@ -87,32 +87,19 @@ class KernelDensity(Family):
         variances = xp.repeat(bandwidth**2, np.array([len(own) for own in points]), 0)
         return Mixture(self.weights, DiagonalGaussian(xp.concatenate(points), variances))
 
-    def _blocks(self) -> tuple[Any, AnyArray, AnyArray, np.ndarray]:
-        """The namespace; the points and their weights in equal blocks, each of one class; and the blocks' classes."""
+    def make_kernel(self, dtype: np.dtype, relative: bool, missing: int) -> Kernel:
+        # The points come in equal blocks, each of one class, and filled up at weight 0.
         check_not_stacked(self.bandwidth, 2, "bandwidth")
-        xp, _, *lifted = lift(self.bandwidth, *self.points, *self.weights)
+        xp, bandwidth, *lifted = lift(self.bandwidth, *self.points, *self.weights)
         spare = [-len(own) % _BLOCK_POINTS for own in self.points]
         points = xp.concatenate([xp.pad(own, ((0, n), (0, 0)), "edge") for own, n in zip(lifted, spare, strict=False)])
         weights = xp.concatenate([xp.pad(own, (0, n)) for own, n in zip(lifted[len(spare) :], spare, strict=True)])
-        owners = np.repeat(
-            np.arange(len(spare), dtype=np.int32), [-(-len(own) // _BLOCK_POINTS) for own in self.points]
-        )
-        return xp, points.reshape(-1, _BLOCK_POINTS, self.n_features), weights.reshape(-1, _BLOCK_POINTS), owners
-
-    def make_kernel(self, dtype: np.dtype, relative: bool, missing: int) -> Kernel:
-        xp, points, weights, owners = self._blocks()
-        return _ParzenKernel(points, safe_log(weights), owners, xp.asarray(lift(self.bandwidth)[1]), dtype)
+        n_blocks = [math.ceil(len(own) / _BLOCK_POINTS) for own in self.points]
+        owners, shape = np.repeat(np.arange(len(spare), dtype=np.int32), n_blocks), (sum(n_blocks), _BLOCK_POINTS)
+        return _ParzenKernel(points.reshape(*shape, -1), safe_log(weights.reshape(shape)), owners, bandwidth, dtype)
 
     def sample(self, key: Array, y: Int[Array, " n"]) -> Float[Array, "n d"]:
-        point_key, noise_key = jax.random.split(key)
-        _, points, weights, owners = self._blocks()
-        dtype = traced_dtype(self.bandwidth)
-        # Each class's weights sum to 1, so class j takes up the running total from j to j + 1.
-        chosen = jnp.searchsorted(jnp.asarray(weights.cumsum()), y + 1 - jax.random.uniform(point_key, y.shape, dtype))
-        first = jnp.asarray(np.searchsorted(owners, np.arange(self.n_classes)) * _BLOCK_POINTS)[y]
-        chosen = jnp.clip(chosen, first, first + jnp.array([len(own) - 1 for own in self.points])[y])
-        noise = draw_normal(noise_key, np.zeros((1, self.n_features)), self.bandwidth, y)
-        return jnp.asarray(points).reshape(-1, self.n_features)[chosen] + noise
+        return self.derived("mixture", self.as_mixture).sample(key, y)
 
     def marginal(self, indices: Int[AnyArray, " k"]) -> "KernelDensity":
         xp = namespace(self, indices)
@@ -164,10 +151,8 @@ class _ParzenKernel(Kernel):
         blocks = self.points, self.log_weights, self.owners, self.firsts
         totals = gather(lax.scan(add_block, jnp.full(len(x), lowest, x.dtype), blocks)[1], self.lasts)
         log_scales = jnp.log(scales) - HALF_LOG_2PI
-        constants = (
-            log_scales.sum(1, keepdims=True) if observed is None else matmul(log_scales, observed.T.astype(x.dtype))
-        )
-        return jnp.where(totals > lowest, totals + constants, -jnp.inf)
+        seen = np.ones((x.shape[1], 1), x.dtype) if observed is None else observed.T.astype(x.dtype)
+        return jnp.where(totals > lowest, totals + matmul(log_scales, seen), -jnp.inf)
 
 
 class ParzenFitter(RowFitter):

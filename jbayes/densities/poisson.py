@@ -9,7 +9,7 @@ import scipy
 from jax.scipy.special import gammaln, xlogy
 from jaxtyping import Array, Float, Int
 
-from jbayes.arrays import AnyArray, namespace, read_only, require, traced_dtype
+from jbayes.arrays import AnyArray, module_of, namespace, read_only, require, traced_dtype
 from jbayes.densities.counts import (
     CountFamily,
     CountFitter,
@@ -23,7 +23,7 @@ from jbayes.densities.discrete import check_support_size, grid
 from jbayes.densities.family import Positive, class_table, sum_observed
 from jbayes.densities.kernel import Kernel, Observed
 from jbayes.densities.registry import register
-from jbayes.engine.cells import AnyRows, module_of, row_sums
+from jbayes.engine.cells import AnyRows, row_sums
 from jbayes.pytree import is_traced
 
 

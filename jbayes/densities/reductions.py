@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jbayes.arrays import AnyArray
+from jbayes.arrays import AnyArray, module_of
 from jbayes.densities.family import Family
 from jbayes.densities.kernel import CheckedKernel, Kernel, Observed
-from jbayes.engine.cells import Cells, column_chooser, module_of
+from jbayes.engine.cells import Cells, column_chooser
 from jbayes.pytree import Static
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import scipy
 from jaxtyping import Array, Float, Int
 
-from jbayes.arrays import AnyArray, divide, lift, parameter, require
+from jbayes.arrays import AnyArray, divide, lift, module_of, parameter, require
 from jbayes.data.moments import Moments
 from jbayes.densities.evidence import Evidence, EvidenceKernel, Groups, members, seen_groups
 from jbayes.densities.family import (
@@ -128,7 +128,7 @@ class StudentT(Family):
 
 
 def _log_density(squared: AnyArray, log_normaliser: AnyArray, df: AnyArray, d: AnyArray) -> AnyArray:
-    return log_normaliser - 0.5 * (df + d) * (jnp if isinstance(squared, jax.Array) else np).log1p(squared / df)
+    return log_normaliser - 0.5 * (df + d) * module_of(squared).log1p(squared / df)
 
 
 def _log_normaliser_ratio(df: AnyArray, d: AnyArray) -> AnyArray:

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jbayes.arrays import AnyArray
+from jbayes.densities.constants import holds_numpy, with_copied_arrays
 from jbayes.densities.family import Density, Family
 from jbayes.densities.kernel import Kernel, RowByRow
 from jbayes.pytree import Static, is_traced
@@ -37,6 +38,7 @@ def _with_attributes(density: Any, attributes: dict[str, Any] | None) -> Any:
 class UserDensity(Family):
     """A pytree is carried through JAX as it is, and anything else as a constant, apart from its traced attributes."""
 
+    _calls_user = True
     tree: Any
     constant: Static[_ByIdentity | None]
 
@@ -65,7 +67,7 @@ class UserDensity(Family):
         return getattr(self.unwrapped, "levels", None) or super().levels
 
     def log_prob(self, x: Float[Array, " d"], observed: Any = True) -> Float[Array, " C"]:
-        return self.unwrapped.log_prob(x, **{} if observed is True else {"observed": observed})
+        return self._fresh().log_prob(x, **{} if observed is True else {"observed": observed})
 
     def sample(self, key: Array, y: Int[Array, " n"]) -> Float[Array, "n d"]:
         return self._method("sample")(key, y)
@@ -79,7 +81,16 @@ class UserDensity(Family):
     def _method(self, name: str) -> Any:
         if not self.offers(name):
             raise self._lacks(name)
-        return getattr(self.unwrapped, name)
+        return getattr(self._fresh(), name)
+
+    def _fresh(self) -> Any:
+        """The density with copies of its NumPy arrays, which its user's own compiled code may hold."""
+        if self.constant is None:
+            return with_copied_arrays(self.tree)
+        own = getattr(density := self.unwrapped, "__dict__", {})
+        return _with_attributes(
+            density, {name: with_copied_arrays(own[name]) for name in own if holds_numpy(own[name])}
+        )
 
     def offers(self, capability: str) -> bool:
         if capability == "observed":

@@ -16,11 +16,15 @@ from jax.custom_batching import sequential_vmap
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float
 
-from jbayes.arrays import AnyArray, matmul
+from jbayes.arrays import AnyArray, matmul, module_of
 from jbayes.support.meshes import with_auto_axes
 
+# BLAS keeps a triangular solve of up to this size on one thread.
 _MOST_UNTHREADED = 31
+# Factors of up to this size are written out cell by cell.
 _MOST_UNROLLED = 3
+# A call to LAPACK for each matrix is quicker for larger ones, or for fewer.
+_MOST_SWEPT, _FEWEST_SWEPT = 14, 24
 
 
 def map_matrices(function: Callable[[Array], Any], matrices: Float[AnyArray, "... m n"]) -> Any:
@@ -56,9 +60,25 @@ def _lower_inverse(xp: Any, root: AnyArray) -> AnyArray:
     return xp.block([[first, xp.zeros_like(corner.mT)], [corner, second]])
 
 
+def inverses(matrices: Float[np.ndarray, "s s n"]) -> Float[np.ndarray, "s s n"]:
+    """Of positive definite matrices in any units, which are overwritten. The stack's axis is the last."""
+    size, _, count = matrices.shape
+    if size > _MOST_SWEPT or count < _FEWEST_SWEPT * (size > 1):
+        units = np.sqrt(np.einsum("iin->in", matrices))
+        units = units * units[:, None]
+        return np.linalg.inv((matrices / units).T).T / units
+    # Goodnight's sweep, of all the matrices at once, leaves minus their inverses.
+    for k in range(size):
+        pivot = 1 / matrices[k, k]
+        slopes = matrices[k] * pivot
+        matrices -= matrices[k][:, None] * slopes
+        matrices[k], matrices[:, k], matrices[k, k] = slopes, slopes, -pivot
+    return np.negative(matrices, out=matrices)
+
+
 def log_volume(root: AnyArray) -> AnyArray:
     """The log determinant of triangular matrices."""
-    return (jnp if isinstance(root, jax.Array) else np).log(root.diagonal(0, -2, -1)).sum(-1)
+    return module_of(root).log(root.diagonal(0, -2, -1)).sum(-1)
 
 
 @jax.custom_jvp

@@ -172,6 +172,15 @@ def test_typicality_is_the_tail_of_the_distance():
         model_of("poisson").typicality(x)
 
 
+def test_many_levels_are_drawn_by_their_probabilities():
+    p = np.random.default_rng(0).dirichlet(np.full(70, 5), 2) * (np.arange(70) % [[3], [5]] > 0)
+    p /= p.sum(1, keepdims=True)
+    y = np.arange(40_000) % 2
+    drawn = np.asarray(jax.jit(jb.Categorical([p]).sample)(jax.random.key(0), y), int)[:, 0]
+    counts = np.array([np.bincount(drawn[y == j], minlength=70) for j in (0, 1)])
+    assert (abs(counts - 20_000 * p) <= 4 * np.sqrt(20_000 * p)).all()
+
+
 def test_a_marginal_lists_its_own_rows():
     p = np.array([[0.1, 0.3, 0.5], [0.7, 0.4, 0.2]])
     assert jb.Marginal(jb.Bernoulli(p), [2, 0]).support().tolist() == [[0, 0], [0, 1], [1, 0], [1, 1]]

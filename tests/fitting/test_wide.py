@@ -12,7 +12,7 @@ from scipy import stats
 import jbayes as jb
 from jbayes.data import moments as moments_module
 from jbayes.data import summary as summary_module
-from jbayes.densities.normal import completion
+from jbayes.densities.normal import completion, expected_moments
 from jbayes.engine import plan
 from jbayes.sklearn import BayesClassifier
 from tests.memory import peak_bytes
@@ -84,17 +84,21 @@ def test_pooled_moments_in_a_trace_and_by_the_gpus_plan(x64, monkeypatch):
         assert_allclose(jb.moments(x, y, weights, pooled=True).pooled_scatter, expected, rtol=1e-9)
 
 
-def test_lda_with_holes_reaches_the_maximum_of_the_likelihood():
-    x, y = rows(300, 4, 11, holes=0.15)
-    density = fit(x, y, "lda", ddof=0, shrinkage=0)[0].density
+@pytest.mark.parametrize(("kind", "d", "n_classes", "holes"), [("lda", 4, 11, 0.15), ("qda", 9, 2, 0.3)])
+def test_em_reaches_the_maximum_of_the_likelihood(kind, d, n_classes, holes, monkeypatch):
+    monkeypatch.setattr(expected_moments, "_CHUNK_NUMBERS", 0)
+    monkeypatch.setattr(expected_moments, "_FEWEST_CHUNK_ROWS", 400)
+    x, y = rows(900, d, n_classes, holes=holes)
+    density = fit(x, y, kind, ddof=0, shrinkage=0, profile=False)[0].density
     # The score equations, row by row.
-    of_means, of_cov = np.zeros((11, 4)), np.zeros((4, 4))
     scales = density.deviations()[0]
+    covs = density.cov.reshape(-1, d, d) / scales / scales[:, None]
+    of_means, of_cov = np.zeros((n_classes, d)), np.zeros_like(covs)
     for row, label in zip((x - density.means[y]) / scales, y, strict=True):
         seen = np.flatnonzero(~np.isnan(row))
-        precision = np.linalg.inv((density.cov / scales / scales[:, None])[np.ix_(seen, seen)])
+        precision = np.linalg.inv(covs[label % len(covs)][np.ix_(seen, seen)])
         of_means[label, seen] += (pull := precision @ row[seen])
-        of_cov[np.ix_(seen, seen)] += np.outer(pull, pull) - precision
+        of_cov[label % len(covs)][np.ix_(seen, seen)] += np.outer(pull, pull) - precision
     assert max(abs(of_means).max(), abs(of_cov).max()) < 1e-4
 
 

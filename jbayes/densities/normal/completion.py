@@ -13,13 +13,14 @@ import numpy as np
 
 from jbayes.data.moments import KeptRows, Moments, is_wide, moments_of_rows
 from jbayes.data.summary import Summary
-from jbayes.densities.normal.covariances import Estimated, Rows, pooled_amounts
+from jbayes.densities.normal.covariances import Estimated, SampleSizes, pooled_amounts
 from jbayes.densities.normal.spanned import Spanned
 from jbayes.engine.workers import spans
 
 _MOST_STEPS = 100
 # As a share of the deviation that the other cells leave.
 _CONVERGED = 0.02
+# A ridge, as a share of the diagonal.
 _STEADYING = 1e-9
 _BLOCK_NUMBERS = 1 << 21
 
@@ -36,7 +37,7 @@ def completed_moments(
         return None
     holes, varies, scales = np.isnan(x), marginals.squares > 0, np.sqrt(start.target)
     constant = ~varies & ((marginals.feature_counts > 0) | ~varies.any(0) | (np.bincount(codes) == 1)[:, None])
-    unknown, rows = holes & ~constant[codes], Rows.of(marginals, varies.any(0))
+    unknown, rows = holes & ~constant[codes], SampleSizes.of(marginals, varies.any(0))
     z = start.means[codes]
     np.subtract(x, z, out=z)
     z /= scales

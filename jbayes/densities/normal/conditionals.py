@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jbayes.arrays import AnyArray, matmul, namespace
+from jbayes.arrays import AnyArray, matmul, module_of, namespace
 from jbayes.densities.evidence import Evidence, EvidenceKernel, Groups, by_group, where_observed
 from jbayes.densities.kernel import Kernel, Observed
 from jbayes.densities.normal.kernels import centred
@@ -71,7 +71,7 @@ def conditionals(
 
 def _standardising(precision: Float[AnyArray, "G d d"], groups: Groups) -> tuple[AnyArray, AnyArray]:
     """The matrix that makes each feature's residuals standard normal, and each variable's log normaliser."""
-    xp = jnp if isinstance(precision, jax.Array) else np
+    xp = module_of(precision)
     if groups is None:
         scales = precision.diagonal(0, 1, 2) ** -0.5
         return precision * scales[..., None], -xp.log(scales) - HALF_LOG_2PI

@@ -15,7 +15,7 @@ from jbayes.densities.normal.shrinkage import ample_rows, fade, fade_together, p
 from jbayes.densities.normal.spanned import Spanned, diagonal_like, standardised, whitened, with_features
 from jbayes.pytree import is_traced
 
-# The least for a singular class. A tiny ridge would leave it certain of what its rows happened to show.
+# The least shrinkage of a singular class. A tiny ridge would leave it certain of what its rows showed.
 SINGULAR_SHRINKAGE = 0.1
 # A feature that is constant within each class gets this share of its classes' least gap as its deviation.
 _SEPARATING_DEVIATION = 1e-3
@@ -108,7 +108,7 @@ def estimate(
     else:
         own, pooled = (with_features(each, ignored, diagonal_like(each, common)) for each in (own, pooled))
         if shrinkage is None:
-            rows = Rows.of(marginals, ~ignored & (within > 0))
+            rows = SampleSizes.of(marginals, ~ignored & (within > 0))
             lda = _shrink_pooled(means, pooled, variances, ignored, rows, xp.all(xp.asarray(weak)))
             return lda if kind == "lda" else _shrink_classes(own, lda, rows, weak, pooling)
         cov = _with_pooling(own, pooled, kind, pooling)
@@ -141,7 +141,7 @@ def _needs_no_repair(marginals: Moments, own: Any, kind: str) -> bool:
     if isinstance(own, Spanned) or not marginals.squares.all():
         return False
     d, measured = own.shape[-1], marginals.feature_counts.min(1)
-    # Counted by each class's least measured feature, these are no more than `Rows.effective`.
+    # Counted by each class's least measured feature, these are no more than `SampleSizes.effective`.
     freedom = (measured / marginals.row_weights - 1) * (1 if kind == "naive" else (measured / marginals.counts) ** 4)
     least, total = min(freedom := freedom.tolist()), sum(freedom)
     needed = rows_for_no_shrinkage(kind, d) if kind != "lda" else 0
@@ -169,7 +169,7 @@ def rows_for_no_shrinkage(kind: str, d: int) -> float:
     return float(ample_rows(min(d, _MOST_NAIVE_FEATURES) if kind == "naive" else d))
 
 
-class Rows(NamedTuple):
+class SampleSizes(NamedTuple):
     """How much the rows can tell of the covariances of the features that vary within classes."""
 
     varying: AnyArray
@@ -179,11 +179,11 @@ class Rows(NamedTuple):
     paired: AnyArray
 
     @staticmethod
-    def of(marginals: Moments, varying: AnyArray) -> "Rows":
+    def of(marginals: Moments, varying: AnyArray) -> "SampleSizes":
         xp, counts, measured = lift(marginals.counts, marginals.feature_counts)
         d = xp.maximum(varying.sum(), 1).astype(counts.dtype)
         paired = divide((measured * varying).sum(1), counts * d) ** 2
-        return Rows(varying, d, xp.maximum(counts / marginals.row_weights - 1, 0), paired)
+        return SampleSizes(varying, d, xp.maximum(counts / marginals.row_weights - 1, 0), paired)
 
     @property
     def effective(self) -> AnyArray:
@@ -191,7 +191,7 @@ class Rows(NamedTuple):
         return self.freedom * self.paired**2
 
 
-def pooled_amounts(standard: AnyArray, rows: Rows, weak: AnyArray) -> tuple[AnyArray, AnyArray, AnyArray]:
+def pooled_amounts(standard: AnyArray, rows: SampleSizes, weak: AnyArray) -> tuple[AnyArray, AnyArray, AnyArray]:
     """The a and r in (1 - a) cov + r I for LDA's covariance in `standard` units, and whether it is singular."""
     xp, total, pace = namespace(standard, rows), rows.freedom.sum(), fade(rows.effective.sum() + 1, rows.d)
     if xp is np and not (pace or weak or is_singular(standard)):
@@ -206,7 +206,7 @@ def pooled_amounts(standard: AnyArray, rows: Rows, weak: AnyArray) -> tuple[AnyA
 
 
 def _shrink_pooled(
-    means: AnyArray, pooled: Any, variances: AnyArray, ignored: AnyArray, rows: Rows, weak: AnyArray
+    means: AnyArray, pooled: Any, variances: AnyArray, ignored: AnyArray, rows: SampleSizes, weak: AnyArray
 ) -> Estimated:
     """LDA's covariance, moved toward a multiple of its `variances`."""
     xp = namespace(pooled, variances)
@@ -220,7 +220,7 @@ def _shrink_pooled(
     return Estimated(means, cov[None], amount[None], singular[None], cov, ignored)
 
 
-def _shrink_classes(own: Any, lda: Estimated, rows: Rows, weak: AnyArray, pooling: AnyArray) -> Estimated:
+def _shrink_classes(own: Any, lda: Estimated, rows: SampleSizes, weak: AnyArray, pooling: AnyArray) -> Estimated:
     """QDA's covariances, moved toward LDA's."""
     xp, varying = namespace(own), rows.varying
     own = with_features(own, ~varying, lda.target)
@@ -265,6 +265,7 @@ def grand_mean(measured: AnyArray, means: AnyArray) -> tuple[AnyArray, AnyArray]
 
 
 def separating_variances(means: AnyArray, within: AnyArray) -> AnyArray:
+    """For features with no variance `within` classes, one so small beside the gaps that they separate them."""
     xp = namespace(means)
     gaps = xp.diff(xp.sort(means, axis=0), axis=0)
     least = xp.where(gaps > 0, gaps, xp.inf).min(0, initial=xp.inf)

@@ -1,21 +1,24 @@
 """The means and covariances of LDA and QDA, by EM if rows are incomplete."""
 
 import dataclasses
+from collections.abc import Callable
 
 import numpy as np
 
 from jbayes.data.moments import Moments
 from jbayes.data.summary import Summary
 from jbayes.densities.fitter import fixed_amount
+from jbayes.densities.normal.anderson import fixed_point
 from jbayes.densities.normal.completion import completed_moments, with_hidden_variance
 from jbayes.densities.normal.covariances import Estimated, estimate
 from jbayes.densities.normal.expected_moments import ExpectedMoments
 from jbayes.densities.normal.ledoit_wolf import ledoit_wolf
-from jbayes.densities.normal.rank import CollapseWatch, too_few_rows
+from jbayes.densities.normal.rank import COLLAPSING, CollapseWatch, clearly_regular, too_few_rows
 from jbayes.pytree import is_traced
 
 LEDOIT_WOLF = "ledoit-wolf"
-_CONVERGED = 1e-9
+# A step's greatest move in standard units: from which EM is accelerated, and at which it stops.
+_CLOSE, _CONVERGED = 0.1, 1e-9
 _MOST_STEPS = 1100
 
 
@@ -46,20 +49,45 @@ def estimate_normal(summary: Summary, kind: str, ddof: float, shrinkage: float |
         return with_hidden_variance(found, marginals)
 
     ignore, watch = start.ignored | _redundant_in(complete), CollapseWatch()
-    e_step = ExpectedMoments(summary, marginals, start.means, pooled=kind == "lda")
+    e_step, filled = ExpectedMoments(summary, marginals, start.means, pooled=kind == "lda"), complete
+
+    def em_step(means: np.ndarray, cov: np.ndarray) -> Estimated:
+        nonlocal filled
+        return estimate(filled := e_step(means, cov), kind, 0, amount, pooling, ignore, weak, marginals)
+
     means, cov = start.means, np.diag(start.target)[None] if kind == "lda" else start.cov[:, :, None] * np.eye(d)
+    may_accelerate = True
     for _ in range(_MOST_STEPS):
-        filled = e_step(means, cov)
-        new = estimate(filled, kind, 0, amount, pooling, ignore, weak, marginals)
-        if new.unusable.any():
+        if (new := em_step(means, cov)).unusable.any():
             break
         scale = np.sqrt(np.diagonal(new.cov, axis1=1, axis2=2))
         moves = abs(new.means - means) / scale, abs(new.cov - cov) / scale[:, None] / scale[..., None]
-        collapsing = ~weak & watch(new.cov)
+        collapsing, move = ~weak & watch(new.cov), max(map(np.max, moves))
         means, cov, weak = new.means, new.cov, weak | collapsing
-        if max(map(np.max, moves)) < _CONVERGED and not collapsing.any():
+        if move < _CONVERGED and not collapsing.any():
             break
+        if may_accelerate and move < _CLOSE:
+            if _converges_accelerated(em_step, means, cov):
+                break
+            may_accelerate = False
     return estimate(filled, kind, ddof, amount, pooling, ignore, weak, marginals)
+
+
+def _converges_accelerated(
+    em_step: Callable[[np.ndarray, np.ndarray], Estimated], means: np.ndarray, cov: np.ndarray
+) -> bool:
+    """It gives up near a singular covariance, where only plain steps tell a maximum from a slow collapse."""
+    scale = np.sqrt(cov.diagonal(0, 1, 2))
+    units = scale[:, None] * scale[..., None]
+
+    def step(point: np.ndarray) -> np.ndarray | None:
+        own = point[means.size :].reshape(cov.shape) * units
+        if not clearly_regular(own, COLLAPSING):
+            return None
+        new = em_step(means + point[: means.size].reshape(means.shape) * scale, own)
+        return None if new.unusable.any() else np.append((new.means - means) / scale, new.cov / units)
+
+    return fixed_point(step, np.append(0 * means, cov / units), _CONVERGED)
 
 
 def _redundant_in(complete: Moments) -> np.ndarray:

@@ -12,10 +12,10 @@ from jbayes.arrays import divide
 from jbayes.data.moments import KeptRows, Moments
 from jbayes.data.summary import Summary
 from jbayes.engine.blas import map_numpy
-from jbayes.support.linalg import cholesky_and_inverse
+from jbayes.support.linalg import cholesky_and_inverse, inverses
 
 # A chunk stays in the cache, unless that would leave too few rows to repay adding up a (d, d) matrix.
-_CHUNK_NUMBERS, _FEWEST_CHUNK_ROWS = 1 << 16, 1024
+_CHUNK_NUMBERS, _FEWEST_CHUNK_ROWS = 1 << 17, 1024
 # Each task keeps sums of its own, so that their number bounds the memory.
 _MOST_TASKS = 16
 
@@ -42,37 +42,29 @@ class _Chunk:
         # Rows with the same holes and covariance share an inverse, and all with equally many holes are solved together.
         keys = np.packbits(np.hstack([absent, self.varies]), 1)
         order = np.lexsort((*keys.T, self.owners, sizes))
-        self.groups = []
+        self.groups, d = [], absent.shape[1]
         for members in np.split(order, np.flatnonzero(np.diff(sizes[order])) + 1):
-            features = np.nonzero(absent[members])[1].reshape(len(members), -1)
-            new = _starts(keys[members]) | _starts(self.owners[members])
-            holes, totals = (
-                members[:, None] * absent.shape[1] + features,
-                np.add.reduceat(rows.weights[members], np.flatnonzero(new)),
-            )
-            roots = self.varies.take(holes[new]) * np.sqrt(totals)[:, None]
-            self.groups.append((holes, new.cumsum() - 1, self.owners[members[new], None], features[new], roots))
+            features = np.nonzero(absent[members])[1].reshape(len(members), -1).T.copy()
+            new = np.flatnonzero(_starts(keys[members]) | _starts(self.owners[members]))
+            holes, patterns = members * d + features, features.take(new, 1)
+            roots = self.varies.take(holes.take(new, 1)) * np.sqrt(np.add.reduceat(rows.weights[members], new))
+            pattern_of_row = np.repeat(np.arange(len(new)), np.diff(new, append=len(members)))
+            self.groups.append((holes, pattern_of_row, (self.owners[members[new]] * d + patterns) * d, patterns, roots))
 
-    def add_to(
-        self, first: np.ndarray, second: np.ndarray, means: np.ndarray, scale: np.ndarray, precision: np.ndarray
-    ) -> None:
-        """Add the expected sums of the deviations and of their products. `precision` is in the units `scale`."""
-        (x, weights, codes), owners, d = self.rows, self.owners, means.shape[1]
+    def add_to(self, first: np.ndarray, second: np.ndarray, means: np.ndarray, precision: np.ndarray) -> None:
+        """Add the expected sums of the deviations to `first`, and of their products to `second`."""
+        (x, weights, codes), owners = self.rows, self.owners
         z = x - means.take(codes, 0)
         z.put(self.holes, 0)
         pulls = np.empty_like(z)
         for span in self.spans:
-            own = owners[span.start]
-            np.matmul(z[span], precision[own] / np.outer(scale[own], scale[own]), out=pulls[span])
-        for holes, pattern_of_row, owner, patterns, roots in self.groups:
-            cells = (places := owner * d + patterns)[..., None] * d + patterns[:, None]
-            # The inverse is taken in standard units, so that its pivots do not depend on the features' own.
-            block, units = precision.take(cells), scale.take(places)
-            conditional = (
-                (np.linalg.inv(block) if holes.shape[1] > 1 else 1 / block) * units[:, None] * units[..., None]
-            )
-            z.put(holes, -np.einsum("nij,nj->ni", conditional.take(pattern_of_row, 0), pulls.take(holes)))
-            np.add.at(second.ravel(), cells.ravel(), (conditional * roots[:, None] * roots[..., None]).ravel())
+            np.matmul(z[span], precision[owners[span.start]], out=pulls[span])
+        for holes, pattern_of_row, offsets, patterns, roots in self.groups:
+            conditional = inverses(precision.take(cells := offsets[:, None] + patterns))
+            of_rows = conditional if cells.shape[2] == holes.shape[1] else conditional.take(pattern_of_row, 2)
+            z.put(holes, -np.einsum("ijn,jn->in", of_rows, pulls.take(holes)))
+            conditional *= roots * roots[:, None]
+            np.add.at(second.ravel(), cells.ravel(), conditional.ravel())
         if not self.varies.all():
             z *= self.varies
         weighted = np.multiply(z, weights[:, None], out=pulls)
@@ -103,14 +95,13 @@ class ExpectedMoments:
         self.tasks = np.array_split(chunks, min(len(chunks), _MOST_TASKS))
 
     def __call__(self, means: np.ndarray, cov: np.ndarray) -> Moments:
-        complete, scale = self.complete, np.sqrt(cov.diagonal(0, 1, 2))
-        whitening = cholesky_and_inverse(cov / scale[:, None] / scale[..., None])[1]
+        complete, whitening = self.complete, cholesky_and_inverse(cov)[1]
         precision = whitening.mT @ whitening
 
         def of_task(chunks: np.ndarray) -> tuple[np.ndarray, slice, np.ndarray]:
             first, second = np.zeros(means.shape), np.zeros(cov.shape)
             for chunk in chunks:
-                chunk.add_to(first, second, means, scale, precision)
+                chunk.add_to(first, second, means, precision)
             used = slice(chunks[0].owners[0], chunks[-1].owners[-1] + 1)
             return first, used, second[used].copy()
 

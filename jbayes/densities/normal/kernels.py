@@ -88,9 +88,6 @@ class Linear(CheckedKernel):
             gains = matmul(self.weights, x.T if self.untransposed else _transposed(x))
         return self._signs(x.dtype)[:, None] * gains + self.constants[:, None]
 
-    def joint_by_rows(self, x: Float[Array, "T d"], log_priors: AnyArray) -> Float[Array, "T C"]:
-        return matmul(x - self.centre, self._signs(x.dtype) * self.weights.T) + (self.constants + log_priors)
-
     def _signs(self, dtype: np.dtype) -> np.ndarray:
         return np.array([-1, 1] if len(self.constants) == 2 else [1], dtype)
 

@@ -47,11 +47,11 @@ def full_marginal(
     """The cheaper kernel for rows that lack at most `missing` features."""
     d = means.shape[1]
     if missing <= min(d // 2, _MOST_PROJECTED):
-        return Projected(means, whitening.reshape(-1, d, d), constants, dtype, missing)
+        return FewHoles(means, whitening.reshape(-1, d, d), constants, dtype, missing)
     return Refactored(*centred(means, dtype), cov.reshape(-1, d, d))
 
 
-class Projected(NormalKernel):
+class FewHoles(NormalKernel):
     """For a few missing features.
 
     The marginal distance is the least distance over all values that they could take, so it is what remains of

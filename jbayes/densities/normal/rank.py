@@ -12,10 +12,11 @@ from jbayes.densities.normal.spanned import Spanned
 from jbayes.support.labels import Label, listing
 from jbayes.support.linalg import map_matrices
 
+# Before this step of EM, a falling eigenvalue may only be leaving its start.
 _FIRST_WATCHED_STEP = 32
-_COLLAPSED = 1e-10
-_COLLAPSING = 1e-3
-_CLEAR = 1e-9
+# The least eigenvalue of a correlation matrix: one that EM has made singular, one that it may be making so, and one
+# that is safely regular.
+_COLLAPSED, COLLAPSING, _CLEAR = 1e-10, 1e-3, 1e-9
 
 
 def _decompose(name: str, matrices: AnyArray, **options: Any) -> Any:
@@ -63,18 +64,17 @@ def nullity(cov: AnyArray) -> AnyArray:
     if isinstance(correlations, np.ndarray) and (d := cov.shape[-1]):
         # A factor shows that no eigenvalue is negligible, at a fraction of their cost. The greatest is at most d.
         with suppress(np.linalg.LinAlgError):
-            if np.isfinite(
-                np.linalg.cholesky(correlations - 2 * negligible(np.full(1, d, cov.dtype)) * np.eye(d))
-            ).all():
+            margin = 2 * negligible(np.full(1, d, cov.dtype))
+            if np.isfinite(np.linalg.cholesky(correlations - margin * np.eye(d))).all():
                 return np.zeros(cov.shape[:-2], int)
     eigenvalues = _decompose("eigvalsh", correlations)
     return (eigenvalues < negligible(eigenvalues)[..., None]).sum(-1)
 
 
-def clearly_regular(cov: np.ndarray) -> bool:
-    """Whether no correlation matrix has an eigenvalue near 0, which a factorisation tells sooner than `nullity`."""
+def clearly_regular(cov: np.ndarray, least: float = _CLEAR) -> bool:
+    """Whether all eigenvalues of the correlation matrices pass `least`, which a factorisation tells sooner."""
     try:
-        return bool(np.isfinite(np.linalg.cholesky(cov * (1 - _CLEAR * np.eye(cov.shape[-1])))).all())
+        return bool(np.isfinite(np.linalg.cholesky(cov * (1 - least * np.eye(cov.shape[-1])))).all())
     except np.linalg.LinAlgError:
         return False
 
@@ -133,7 +133,7 @@ class CollapseWatch:
         if self._steps < _FIRST_WATCHED_STEP or self._steps & (self._steps - 1):
             return least < _COLLAPSED
         # An eigenvalue that is small, and still halves as the steps double, is not settling.
-        falling, self._earlier = least < np.minimum(self._earlier / 2, _COLLAPSING), least
+        falling, self._earlier = least < np.minimum(self._earlier / 2, COLLAPSING), least
         return falling | (least < _COLLAPSED)
 
 

@@ -6,13 +6,13 @@ Centring would fill a row, so the square is expanded: (x - m)' P (x - m) = x' P 
 import numpy as np
 from jaxtyping import Array, Float
 
-from jbayes.arrays import AnyArray, lift, matmul, namespace
+from jbayes.arrays import AnyArray, lift, matmul, module_of, namespace
 from jbayes.densities.family import Family
 from jbayes.densities.kernel import Kernel, Observed
 from jbayes.densities.normal.factored import Factored
 from jbayes.densities.normal.kernels import Measured, NormalKernel
 from jbayes.densities.reductions import Reduction, to_scores
-from jbayes.engine.cells import Cells, each_cell, module_of, product
+from jbayes.engine.cells import Cells, each_cell, product
 from jbayes.engine.sparse import WIDE
 from jbayes.pytree import Static, is_traced
 

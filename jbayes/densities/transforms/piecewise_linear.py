@@ -3,18 +3,17 @@
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jbayes.arrays import AnyArray, namespace, parameter
+from jbayes.arrays import AnyArray, module_of, namespace, parameter
 from jbayes.densities.transforms.base import Columns, Transform, require_increasing
 from jbayes.support.labels import Levels
 
 
 def _interpolate(x: Columns, knots: Float[AnyArray, "d K"], values: Float[AnyArray, "d K"]) -> Columns:
-    xp = jnp if isinstance(x, jax.Array) else np
+    xp = module_of(x)
     slopes, last = xp.diff(values) / xp.diff(knots), knots.shape[1] - 2
     total = values[:, 1, None] + slopes[:, 0, None] * xp.minimum(x - knots[:, 1, None], 0)
     for k in range(1, last):
