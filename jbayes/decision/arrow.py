@@ -10,7 +10,7 @@ from jbayes.data.batch import Batch, read_batch
 from jbayes.data.frame import is_frame
 from jbayes.data.missing import LARGE, count_missing, refuse_missing
 from jbayes.decision.classifier import Classifier
-from jbayes.decision.scoring import Scorer, with_kept
+from jbayes.decision.scoring import Scorer, output_columns, with_kept
 
 
 class BatchScorer:
@@ -84,10 +84,11 @@ class BatchScorer:
         if not isinstance(batch, pa.RecordBatch | pa.Table):
             raise ValueError(f"the batch is a {type(batch).__name__}, not Arrow: give Ray batch_format='pyarrow'")
         rows = read_batch(batch, self._scorer.schema)
-        table = with_kept(rows.kept, self._scorer.run(rows))
+        scores = self._scorer.run(rows)
         if isinstance(batch, pa.Table):
-            return table, rows
-        return pa.record_batch([column.combine_chunks() for column in table.columns], schema=table.schema), rows
+            return with_kept(rows.kept, scores), rows
+        kept = {name: column.combine_chunks() for name, column in rows.kept.items()}
+        return pa.record_batch(output_columns(kept, scores)), rows
 
     def schema(self, inputs: pa.Schema) -> pa.Schema:
         """The schema of the results, which Spark must be told.

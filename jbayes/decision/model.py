@@ -81,8 +81,8 @@ class Model(Pytree):
     @property
     def schema(self) -> Schema:
         """How to read data for this model."""
-        absent: dict[str, Any] = {"ignored": self.ignored, "missing_shares": self.missing_shares}
-        return self._cached("schema", lambda: Schema(self.features, self.classes, self.family.levels, **absent))
+        holes: dict[str, Any] = {"ignored": self.ignored, "missing_shares": self.missing_shares}
+        return self._cached("schema", lambda: Schema(self.features, self.classes, self.family.levels, **holes))
 
     def replace(self, **changes: Any) -> Self:
         """A model with some arguments changed. Nothing is fitted again, and a calibration stays.
@@ -103,7 +103,7 @@ class Model(Pytree):
             model = object.__new__(type(self))
             vars(model).update(fields, profile=read_profile(changes["profile"], self.n_classes, self.n_features))
             return model
-        arguments = {"density": fields.pop("family").unwrapped} | fields | {"actions": self.loss_actions}
+        arguments: dict[str, Any] = {"density": fields.pop("family").unwrapped, **fields, "actions": self.loss_actions}
         if unknown := [name for name in changes if name not in arguments]:
             raise ValueError(f"cannot replace {listing(unknown)}: the choices are {listing(list(arguments))}")
         if changes.get("classes") is not None:

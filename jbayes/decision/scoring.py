@@ -115,6 +115,9 @@ class Scores:
         Returns:
             A `pyarrow.Table` with the columns `label`, `posterior_<class>`, `risk_<action>`, `top_1` and so on.
         """
+        return pa.table(self._columns(dictionary))
+
+    def _columns(self, dictionary: bool) -> dict[str, Any]:
         columns: dict[str, Any] = {}
         for name in self.outputs:
             (labels, indices), axis = self._coded(name), OUTPUTS[name].axis
@@ -130,7 +133,7 @@ class Scores:
             elif axis == "reasons":
                 own = {key: pa.array(each, from_pandas=True) for key, each in own.items()}
             columns |= own
-        return pa.table(columns)
+        return columns
 
     def __len__(self) -> int:
         return len(next(iter(self._arrays.values())))
@@ -228,7 +231,7 @@ class Scorer:
         computed = {"decision" if OUTPUTS[name].names else name for name in (*self.outputs, *also)}
         computed |= {"decision"} if "action_reasons" in computed else set()
         screened = {"typicality"} if level is not None and "decision" in computed else set()
-        inputs = {"x": batch.rows, **self.policy.overrides(batch.key, batch.amounts)}
+        inputs = {"x": batch.rows} | ({} if self.policy.is_fixed else self.policy.overrides(batch.key, batch.amounts))
         options = {"n_top": self.n_top, "n_reasons": self.n_reasons, "instead_of": self.instead_of}
         arrays = compute_on_host(
             model, frozenset(computed | screened), inputs, True, self.dtype, places=self.policy.places, **options
@@ -243,12 +246,16 @@ class Scorer:
         return Scores(model, self.outputs, arrays)
 
 
-def with_kept(kept: Mapping[str, Any], scores: Scores, dictionary: bool = False) -> pa.Table:
+def output_columns(kept: Mapping[str, Any], scores: Scores, dictionary: bool = False) -> dict[str, Any]:
     """Input columns, and then the scores."""
-    table = scores.to_arrow(dictionary=dictionary)
+    columns = scores._columns(dictionary)
     # A kept column yields its name to an output, as a true `label` does to the predicted one.
-    names = [f"input_{name}" if name in table.column_names else name for name in kept]
-    return pa.table([*kept.values(), *table.columns], names=list(as_names([*names, *table.column_names], "the output")))
+    names = as_names([*(f"input_{name}" if name in columns else name for name in kept), *columns], "the output")
+    return dict(zip(names, [*kept.values(), *columns.values()], strict=True))
+
+
+def with_kept(kept: Mapping[str, Any], scores: Scores, dictionary: bool = False) -> pa.Table:
+    return pa.table(output_columns(kept, scores, dictionary))
 
 
 def score(

@@ -1,6 +1,7 @@
 """One output for JAX arrays, in the caller's precision."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +16,10 @@ from jbayes.engine.devices import replicated
 from jbayes.engine.plan import for_gpu
 from jbayes.engine.traced import over_rows
 
-# On a CPU, a larger linear model is quicker without tiles. Its gradient is so from fewer features on.
-_MOST_TILED_CLASSES, _MOST_TILED_WEIGHTS, _MOST_TILED_DERIVATIVES = 4, 64, 8
+# On a CPU, a linear model with more classes or weights than these is quicker without tiles.
+_MOST_TILED_CLASSES, _MOST_TILED_WEIGHTS = 4, 64
+# So is its gradient, with more features than this.
+_MOST_TILED_DERIVATIVES = 8
 # Up to these sizes a linear model is quicker with its rows on the last axis.
 _MOST_TRANSPOSED_CLASSES, _MOST_TRANSPOSED_FEATURES = 12, 64
 # Rows need no centring if that would save the log odds fewer machine epsilons than this.
@@ -114,7 +117,7 @@ _skipping_bad_rows = jax.custom_jvp(_of_joint, nondiff_argnums=(0, 1))
 
 
 @_skipping_bad_rows.defjvp
-def _derivative(name: str, axis: int, primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, ...]:
+def _derivative(name: str, axis: int, primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> Any:
     result = _skipping_bad_rows(name, axis, *primals)
     posterior = result if name == "posterior" else jnp.exp(result)
     tangent = jnp.where(jnp.isnan(jax.lax.index_in_dim(result, 0, axis)), 0, *tangents)
