@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
+import jbayes as jb
 from jbayes.cli.options import (
     AsJson,
     DataPaths,
@@ -37,9 +38,8 @@ def calibrate(
     Example: jbayes calibrate model.jbayes test.csv --label species -o calibrated.jbayes
     """
     from jbayes.fitting.calibration import calibrate_on
-    from jbayes.persistence.saved import load
 
-    model = load(model_path)
+    model = jb.load(model_path)
     batch = reading.rows(model, data, label, weights, max_missing=max_missing)
     _finish(calibrate_on(model, batch), out.output, as_json)
 
@@ -99,11 +99,10 @@ def adapt_priors(
     Example: jbayes adapt-priors model.jbayes new.parquet -o adapted.jbayes
     """
     from jbayes.fitting.priors import adapt_priors_on
-    from jbayes.persistence.saved import load
 
     if (reference is None) != (label is None):
         raise ValueError("reference rows need both --reference FILE and --label COL")
-    model = load(model_path)
+    model = jb.load(model_path)
     batch = reading.rows(model, data, None, weights, max_missing=max_missing)
     known = None if reference is None else reading.rows(model, [reference], label, max_missing=max_missing)
     _finish(adapt_priors_on(model, batch, known), out.output, as_json)
@@ -111,9 +110,8 @@ def adapt_priors(
 
 def _finish(model: Any, output: Path, as_json: bool) -> None:
     from jbayes.persistence.description import describe_policy
-    from jbayes.persistence.saved import save
 
-    save(model, output)
+    jb.save(model, output)
     if as_json:
         print_json(describe_policy(model) | {"actions": model.actions})
     else:

@@ -26,12 +26,9 @@ class PosteriorFile(OutputFile):
 
 
 def cross_validate(
+    *,
     data: DataPaths,
     label: LabelColumn,
-    fitting: Fitting,
-    policy: Policy,
-    reading: LabelledReading,
-    out: PosteriorFile,
     folds: Annotated[
         str, Option(metavar="K", help="A number of stratified folds, loo (leave one out) or bootstrap (.632+).")
     ] = "5",
@@ -42,7 +39,11 @@ def cross_validate(
     fold_seed: Annotated[int, Option(metavar="S", min=0, help="The seed of the splits.")] = 0,
     features: Features = None,
     weights: WeightColumn = None,
+    out: PosteriorFile,
     as_json: AsJson = False,
+    fitting: Fitting,
+    policy: Policy,
+    reading: LabelledReading,
 ) -> None:
     """Estimate how well a fit will do on new rows, by fitting to some rows and measuring on the others.
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
+import jbayes as jb
 from jbayes.cli.options import (
     AsJson,
     DataPaths,
@@ -35,11 +36,8 @@ def drift(
 
     Example: jbayes drift model.jbayes new.parquet
     """
-    from jbayes.jobs import drift as jobs
-    from jbayes.persistence.saved import load
-
     with reading.keywords(scheduler) as keywords:
-        report = jobs.drift(load(model_path), data, weights=weights, policy=policy.read(), **keywords)
+        report = jb.drift(jb.load(model_path), data, weights=weights, policy=policy.read(), **keywords)
     if as_json:
         print_json(report)
     else:
@@ -87,9 +85,6 @@ def add_profile(
 
     Example: jbayes add-profile model.jbayes new.parquet -o profiled.jbayes
     """
-    from jbayes.jobs import drift as jobs
-    from jbayes.persistence.saved import load, save
-
     with reading.keywords(scheduler) as keywords:
-        save(jobs.add_profile(load(model_path), data, weights=weights, **keywords), out.output)
+        jb.save(jb.add_profile(jb.load(model_path), data, weights=weights, **keywords), out.output)
     say(f"Wrote {out.output}")

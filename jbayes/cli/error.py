@@ -4,12 +4,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+import jbayes as jb
 from jbayes.cli.confusion import MOST_TABULATED, Worst, with_sparse_cells
 from jbayes.cli.options import AsJson, ModelPath, Policy, Scheduler
 from jbayes.cli.terminal import note, number, print_json, print_table, row_progress, say
 
 if TYPE_CHECKING:
-    from jbayes.decision.classifier import Classifier
     from jbayes.evaluation.comparison import Comparison
 
 _SAMPLES, _MOST_SAMPLES = 1e6, 1e10
@@ -51,16 +51,14 @@ def error(
     import numpy as np
 
     from jbayes.evaluation.comparison import compare
-    from jbayes.evaluation.simulation.simulate import simulate
-    from jbayes.persistence.saved import load
 
-    model, true_model = policy.load(model_path), None if truth is None else load(truth)
+    model, true_model = policy.load(model_path), None if truth is None else jb.load(truth)
     n = n if n is not None else _SAMPLES if rtol is None else _MOST_SAMPLES
     seed = secrets.randbits(32) if seed is None else seed
     with row_progress(int(n) if rtol is None and math.isfinite(n) else None) as on_progress:
         key = jax.random.key(np.uint32(seed))
         run: Any = {"method": method, "rtol": rtol, "on_progress": on_progress, "executor": scheduler}
-        both = compare(simulate(key, model, n, truth=true_model, **run), model, true_model)
+        both = compare(jb.simulate(key, model, n, truth=true_model, **run), model, true_model)
     if rtol is not None and both.simulated.n == n:
         note(f"stopped at {number(n)} samples, so the intervals may be wider than --rtol asks")
     theory = _theory(true_model or model)
@@ -89,8 +87,7 @@ def _fields(report: Any) -> dict[str, Any]:
     return with_sparse_cells(report, tables, _MOST_JSON_CELLS)
 
 
-def _theory(model: "Classifier") -> dict[str, Any]:
-    from jbayes.evaluation.bounds import error_bounds, snr
+def _theory(model: "jb.Classifier") -> dict[str, Any]:
     from jbayes.evaluation.problem import are_gaussian
     from jbayes.evaluation.reduction import reduced_classes
 
@@ -99,7 +96,7 @@ def _theory(model: "Classifier") -> dict[str, Any]:
     steps = math.comb(model.n_classes, 2) * (model.n_features**3 + _PAIR_STEPS)
     if model.n_classes > MOST_TABULATED and steps > _MOST_BOUND_STEPS:
         return {}
-    return ({"snr": snr(model)} if model.n_classes == 2 else {}) | {"error_bounds": error_bounds(model)}
+    return ({"snr": jb.snr(model)} if model.n_classes == 2 else {}) | {"error_bounds": jb.error_bounds(model)}
 
 
 def _print_figures(both: "Comparison") -> None:
@@ -129,7 +126,7 @@ def _from_log(log: float | None) -> str | None:
     return "0" if log == -math.inf else f"{Decimal(log).exp(Context(prec=5, Emin=MIN_EMIN)):g}"
 
 
-def _print_confusion(model: "Classifier", truth: "Classifier", both: "Comparison") -> None:
+def _print_confusion(model: "jb.Classifier", truth: "jb.Classifier", both: "Comparison") -> None:
     if both.exact is None:
         way, confusion, rates = "Simulated", both.simulated.confusion.value, both.simulated.action_rates.value
     else:
@@ -143,7 +140,7 @@ def _print_confusion(model: "Classifier", truth: "Classifier", both: "Comparison
     )
 
 
-def _print_worst(way: str, model: "Classifier", priors: Any, confusion: Any, rates: Any) -> None:
+def _print_worst(way: str, model: "jb.Classifier", priors: Any, confusion: Any, rates: Any) -> None:
     errors = (worst := Worst(model, confusion, priors)).errors
     title, total = f"{way}: the classes with the most errors, of {model.n_classes:,}", errors @ priors
     header, unit = ["P(error | class)", "of all errors"], "P(action | class)"

@@ -2,6 +2,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
+import jbayes as jb
 from jbayes.cli.confusion import MOST_TABULATED, Worst, with_sparse_cells
 from jbayes.cli.options import (
     AsJson,
@@ -40,9 +41,8 @@ def evaluate(
     from jbayes.data.files.scan import run_on_files
     from jbayes.decision.row_policy import apply_policy
     from jbayes.evaluation.measured import Evaluating
-    from jbayes.persistence.saved import load
 
-    loaded, changes = load(model_path), policy.read()
+    loaded, changes = jb.load(model_path), policy.read()
     model = apply_policy(loaded, changes)[0]
     job = Evaluating(loaded, changes, model.priors if reweight else None, max_missing)
     with reading.inputs(data, label, weights, scheduler) as inputs:

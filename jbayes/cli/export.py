@@ -4,6 +4,7 @@ from typing import Annotated
 
 from typer import Option
 
+import jbayes as jb
 from jbayes.cli.options import ModelPath, OutputFile, Policy
 from jbayes.cli.terminal import say
 
@@ -20,9 +21,7 @@ def export(
 
     Example: jbayes export model.jbayes -o model.onnx
     """
-    from jbayes.persistence.onnx.export import to_onnx
-
-    to_onnx(model := policy.load(model_path), out.output, missing=missing)
+    jb.to_onnx(model := policy.load(model_path), out.output, missing=missing)
     say(f"Wrote {model.density!r} to {out.output}")
     if missing:
         say("NaN is integrated out. A row with infinity gets the decision -1.")

@@ -1,3 +1,4 @@
+import jbayes as jb
 from jbayes.cli.options import (
     AsJson,
     DataPaths,
@@ -37,7 +38,6 @@ def fit(
     from jbayes.data.raster.opening import with_codes
     from jbayes.fitting.fit import fit_summary, notes
     from jbayes.jobs.fit import file_summary
-    from jbayes.persistence.saved import save
     from jbayes.support.labels import listing
 
     changes, fitter = policy.changes(), fitting.fitter()
@@ -48,7 +48,7 @@ def fit(
     if summary.holds == "incomplete" and summary.n_held > _MANY_ROWS:
         note(f"this fit holds {summary.n_held:,} rows with missing features in memory, which --density naive would not")
     model, details = fit_summary(summary, fitter, changes)
-    save(with_codes(model, inputs), out.output)
+    jb.save(with_codes(model, inputs), out.output)
     for text in notes(model, details, fitter):
         note(text)
     if as_json:

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+import jbayes as jb
 from jbayes.cli.terminal import note, row_progress
 
 if TYPE_CHECKING:
     from jbayes.data.files.inputs import Inputs
-    from jbayes.decision.classifier import Classifier
 
 
 _MOST_HELD_NUMBERS = 1 << 24
@@ -78,11 +78,7 @@ class Policy:
     ] = None
 
     def read(self) -> dict[str, Any]:
-        changes = {}
-        if self.policy is not None:
-            from jbayes.persistence.toml import load_policy
-
-            changes = load_policy(self.policy)
+        changes = {} if self.policy is None else jb.load_policy(self.policy)
         return changes if self.reject_cost is None else changes | {"reject_cost": self.reject_cost}
 
     def changes(self) -> dict[str, Any]:
@@ -92,10 +88,8 @@ class Policy:
         refuse_columns(changes := self.read())
         return changes
 
-    def load(self, path: Path) -> "Classifier":
-        from jbayes.persistence.saved import load
-
-        return load(path).replace(**self.changes())
+    def load(self, path: Path) -> "jb.Classifier":
+        return jb.load(path).replace(**self.changes())
 
 
 @dataclass
@@ -172,7 +166,7 @@ class Reading:
             yield (inputs := open_inputs({"data": data} | columns | given))
         note_blank_rows(inputs.n_blank, holds_images(inputs))
 
-    def rows(self, model: "Classifier", data: Sequence[Path], label: Any, weights: Any = None, **schema: Any) -> Any:
+    def rows(self, model: "jb.Classifier", data: Sequence[Path], label: Any, weights: Any = None, **schema: Any) -> Any:
         """A `Batch` of the files' rows for this model, or of as many random ones as memory easily holds."""
         from jbayes.data.formats.libsvm import is_libsvm
         from jbayes.jobs.collect import usable_rows

@@ -2,18 +2,15 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Option
 
+import jbayes as jb
 from jbayes.cli.options import LabelledReading, ModelPath, OutputFile, Policy, split_list
 from jbayes.cli.terminal import note, say
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
-    from jbayes.decision.classifier import Classifier
-
+_KINDS = "densities", "regions", "projection", "confusion", "reliability", "roc", "error-reject", "snr", "selection"
 _KIND_HELP = (
     "densities, regions, projection (the first two axes), confusion, reliability, roc, error-reject, snr (p(e) against "
     "SNR) or selection (the best SNR against k). [default: densities for one feature, else regions]"
@@ -54,8 +51,7 @@ def plot(model_path: ModelPath, out: OutputFile, drawing: Drawing, policy: Polic
     kind = drawing.kind or ("densities" if one_feature else "regions")
     _check_options(kind, drawing, reading)
     _check_model(kind, model)
-    ax = canvas.offscreen_axes()
-    _KINDS[kind](model, drawing, reading, ax)
+    _draw(kind, model, drawing, reading, ax := canvas.offscreen_axes())
     if drawing.title is not None:
         canvas.set_title(ax, drawing.title)
     with warnings.catch_warnings(record=True) as caught:
@@ -82,7 +78,7 @@ def _check_options(kind: str, drawing: Drawing, reading: LabelledReading) -> Non
         raise ValueError(f"-n is {drawing.n:g}, but must be a whole number of samples")
 
 
-def _check_model(kind: str, model: "Classifier") -> None:
+def _check_model(kind: str, model: "jb.Classifier") -> None:
     from jbayes.evaluation.problem import are_gaussian
 
     if kind in ("roc", "snr") and model.n_classes != 2:
@@ -91,45 +87,58 @@ def _check_model(kind: str, model: "Classifier") -> None:
         raise ValueError(f"--kind {kind} needs Gaussian classes: fit the model with --density lda or qda")
 
 
-def _features(model: "Classifier", drawing: Drawing) -> list[Any] | None:
+def _draw(kind: str, model: "jb.Classifier", drawing: Drawing, reading: LabelledReading, ax: Any) -> None:
+    from jbayes.evaluation.curves import measured_roc
+    from jbayes.plot.canvas import set_title, shortened
+    from jbayes.plot.view import choose_features
     from jbayes.support.labels import names_or_positions
 
-    return names_or_positions(split_list(drawing.features), model.features) or None
+    features, data = names_or_positions(split_list(drawing.features), model.features) or None, drawing.data
+    match kind:
+        case "densities":
+            jb.plot.densities(model, *choose_features(model, features, 1), ax=ax)
+        case "regions":
+            jb.plot.regions(model, features, **_some_rows(model, drawing, reading), ax=ax)
+        case "projection":
+            jb.plot.projection(model, **_some_rows(model, drawing, reading), ax=ax)
+        case "confusion" if data:
+            jb.plot.confusion(model, _evaluated(model, drawing, reading, probabilities=False), ax=ax)
+        case "confusion":
+            report = _exact_or_simulated(drawing, model, jb.analyze, lambda model, key, n: jb.simulate(key, model, n))
+            jb.plot.confusion(model, report, ax=ax)
+        case "reliability":
+            jb.plot.reliability(_evaluated(model, drawing, reading, probabilities=True), ax=ax)
+            set_title(ax, f"P({shortened(model.classes[1])})" if model.n_classes == 2 else "The greatest posterior")
+        case "roc":
+            if data:
+                curve = measured_roc(model, reading.rows(model, [data], drawing.label))
+            else:
+                curve = _exact_or_simulated(drawing, model, jb.roc, jb.roc)
+            set_title(jb.plot.roc(curve, ax=ax), f"Detecting {shortened(model.classes[1])}")
+        case "error-reject":
+            jb.plot.error_reject(_exact_or_simulated(drawing, model, jb.error_reject, jb.error_reject), ax=ax)
+        case "snr":
+            jb.plot.error_against_snr(model, n=drawing.n, seed=drawing.seed, ax=ax)
+        case "selection":
+            ks = range(1, 1 + (drawing.k or min(model.n_features, _DEFAULT_K)))
+            selections = jb.select_features(model, ks, time_limit=None if drawing.k else _SEARCH_SECONDS)
+            if not all(selection.optimal for selection in selections):
+                note("the search stopped early, so hollow points are only the best so far; with -k it runs to the end")
+            jb.plot.best_against_k(selections, ax=ax)
 
 
-def _exact_or_simulated(exact: Callable[[], Any], simulated: Callable[[Any, float], Any], drawing: Drawing) -> Any:
+def _exact_or_simulated(drawing: Drawing, model: "jb.Classifier", exact: Any, simulated: Callable[..., Any]) -> Any:
     import jax
     import numpy as np
 
-    from jbayes.densities.discrete import NoExactFormError
-
     try:
-        return exact()
-    except NoExactFormError:
+        return exact(model)
+    except jb.NoExactFormError:
         note(f"there is no exact form, so this is from {drawing.n:,.0f} samples")
-        return simulated(jax.random.key(np.uint32(drawing.seed)), drawing.n)
+        return simulated(model, key=jax.random.key(np.uint32(drawing.seed)), n=drawing.n)
 
 
-def _densities(model: "Classifier", drawing: Drawing, reading: LabelledReading, ax: "Axes") -> None:
-    from jbayes.plot import densities
-    from jbayes.plot.view import choose_features
-
-    densities(model, *choose_features(model, _features(model, drawing), 1), ax=ax)
-
-
-def _regions(model: "Classifier", drawing: Drawing, reading: LabelledReading, ax: "Axes") -> None:
-    from jbayes.plot import regions
-
-    regions(model, _features(model, drawing), **_some_rows(model, drawing, reading), ax=ax)
-
-
-def _projection(model: "Classifier", drawing: Drawing, reading: LabelledReading, ax: "Axes") -> None:
-    from jbayes.plot import projection
-
-    projection(model, **_some_rows(model, drawing, reading), ax=ax)
-
-
-def _some_rows(model: "Classifier", drawing: Drawing, reading: LabelledReading) -> dict[str, Any]:
+def _some_rows(model: "jb.Classifier", drawing: Drawing, reading: LabelledReading) -> dict[str, Any]:
     """As many random rows of the file as a plot draws, and their labels, as its keywords."""
     from jbayes.jobs.collect import usable_rows
     from jbayes.plot.classes import MOST_POINTS
@@ -143,77 +152,11 @@ def _some_rows(model: "Classifier", drawing: Drawing, reading: LabelledReading) 
     return {"data": batch.rows[:], "y": [model.classes[code] for code in batch.codes]}
 
 
-def _confusion(model: "Classifier", drawing: Drawing, reading: LabelledReading, ax: "Axes") -> None:
-    import jbayes as jb
-
+def _evaluated(model: "jb.Classifier", drawing: Drawing, reading: LabelledReading, probabilities: bool) -> Any:
     if drawing.data is None or drawing.label is None:
-        report = _exact_or_simulated(lambda: jb.analyze(model), lambda key, n: jb.simulate(key, model, n), drawing)
-    else:
-        report = jb.evaluate_files(model, drawing.data, drawing.label, probabilities=False, **reading.options())
-        if left_out := report.n_invalid + report.n_unlabelled:
-            note(f"left out {left_out:,.0f} row(s) with no posterior or no label")
-    jb.plot.confusion(model, report, ax=ax)
-
-
-def _roc(model: "Classifier", drawing: Drawing, reading: LabelledReading, ax: "Axes") -> None:
-    import jbayes as jb
-    from jbayes.evaluation.curves import measured_roc
-    from jbayes.plot.canvas import set_title, shortened
-
-    if drawing.data is None:
-        curve = _exact_or_simulated(lambda: jb.roc(model), lambda key, n: jb.roc(model, key=key, n=n), drawing)
-    else:
-        curve = measured_roc(model, reading.rows(model, [drawing.data], drawing.label))
-    jb.plot.roc(curve, ax=ax)
-    set_title(ax, f"Detecting {shortened(model.classes[1])}")
-
-
-def _reliability(model: "Classifier", drawing: Drawing, reading: LabelledReading, ax: "Axes") -> None:
-    import jbayes as jb
-    from jbayes.plot.canvas import set_title, shortened
-
-    if drawing.data is None or drawing.label is None:
-        raise ValueError("--kind reliability needs labelled rows: pass --data FILE and --label COL")
-    jb.plot.reliability(jb.evaluate_files(model, drawing.data, drawing.label, **reading.options()), ax=ax)
-    set_title(ax, f"P({shortened(model.classes[1])})" if model.n_classes == 2 else "The greatest posterior")
-
-
-def _error_reject(model: "Classifier", drawing: Drawing, reading: LabelledReading, ax: "Axes") -> None:
-    import jbayes as jb
-
-    curve = _exact_or_simulated(
-        lambda: jb.error_reject(model), lambda key, n: jb.error_reject(model, key=key, n=n), drawing
-    )
-    jb.plot.error_reject(curve, ax=ax)
-
-
-def _snr(model: "Classifier", drawing: Drawing, reading: LabelledReading, ax: "Axes") -> None:
-    from jbayes.plot import error_against_snr
-
-    error_against_snr(model, n=drawing.n, seed=drawing.seed, ax=ax)
-
-
-def _selection(model: "Classifier", drawing: Drawing, reading: LabelledReading, ax: "Axes") -> None:
-    import jbayes as jb
-
-    selections = jb.select_features(
-        model,
-        range(1, 1 + (drawing.k or min(model.n_features, _DEFAULT_K))),
-        time_limit=None if drawing.k else _SEARCH_SECONDS,
-    )
-    if not all(selection.optimal for selection in selections):
-        note("the search stopped early, so hollow points are only the best so far; with -k it runs to the end")
-    jb.plot.best_against_k(selections, ax=ax)
-
-
-_KINDS = {
-    "densities": _densities,
-    "regions": _regions,
-    "projection": _projection,
-    "confusion": _confusion,
-    "reliability": _reliability,
-    "roc": _roc,
-    "error-reject": _error_reject,
-    "snr": _snr,
-    "selection": _selection,
-}
+        raise ValueError(f"--kind {drawing.kind} needs labelled rows: pass --data FILE and --label COL")
+    with reading.keywords() as keywords:
+        report = jb.evaluate_files(model, drawing.data, drawing.label, probabilities=probabilities, **keywords)
+    if left_out := report.n_invalid + report.n_unlabelled:
+        note(f"left out {left_out:,.0f} row(s) with no posterior or no label")
+    return report

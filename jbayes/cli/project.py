@@ -4,6 +4,7 @@ from typing import Annotated
 
 from typer import Option
 
+import jbayes as jb
 from jbayes.cli.options import DataPaths, Keep, MaxMissing, ModelPath, OutputFile, Policy, Reading, split_list
 from jbayes.cli.terminal import say
 
@@ -21,10 +22,7 @@ def project(
 
     Example: jbayes project model.jbayes -k 1 -o projected.jbayes
     """
-    from jbayes.fitting import projection
-    from jbayes.persistence.saved import save
-
-    save(model := projection.project(policy.load(model_path), k, criterion), out.output)
+    jb.save(model := jb.project(policy.load(model_path), k, criterion), out.output)
     say(f"Wrote {model.density!r} to {out.output}")
 
 
@@ -41,8 +39,7 @@ def transform(
     Example: jbayes transform model.jbayes new.parquet -o axes.parquet --keep id
     """
     from jbayes.jobs.transform import write_axes
-    from jbayes.persistence.saved import load
 
     with reading.inputs(data, None) as inputs:
-        write_axes(load(model_path), inputs, out.output, split_list(keep), max_missing)
+        write_axes(jb.load(model_path), inputs, out.output, split_list(keep), max_missing)
     say(f"Wrote {inputs.n_rows:,} rows to {out.output}")

@@ -2,6 +2,7 @@ from typing import Annotated
 
 from typer import Option
 
+import jbayes as jb
 from jbayes.cli.options import ModelPath, OutputFile
 from jbayes.cli.terminal import say
 
@@ -28,10 +29,9 @@ def sample(
     import numpy as np
 
     from jbayes.jobs.sample import sample_file
-    from jbayes.persistence.saved import load
 
     if not (0 <= n <= _MOST_ROWS and n.is_integer()):
         raise ValueError(f"-n is {n:g}, but must be a whole number of rows, up to {_MOST_ROWS:.0e}")
     seed = secrets.randbits(32) if seed is None else seed
-    sample_file(load(model_path), int(n), seed, out.output, label, np.dtype(np.float32 if float32 else np.float64))
+    sample_file(jb.load(model_path), int(n), seed, out.output, label, np.dtype(np.float32 if float32 else np.float64))
     say(f"Wrote {int(n):,} rows to {out.output}, with seed {seed}")

@@ -2,6 +2,7 @@ from typing import Annotated
 
 from typer import Option
 
+import jbayes as jb
 from jbayes.cli.options import (
     AsJson,
     DataPaths,
@@ -56,16 +57,14 @@ def score(
     Example: jbayes score model.jbayes new.parquet -o scores.parquet --keep id
     """
     from jbayes.data.raster.formats import GEOTIFF_SUFFIXES
-    from jbayes.jobs.score import score_files
-    from jbayes.persistence.saved import load
     from jbayes.support.atomic import refuse_input
     from jbayes.support.labels import listing
     from jbayes.support.stores import as_path
 
     refuse_input(path := as_path(output), [model_path, policy.policy])
     with reading.keywords(scheduler) as keywords:
-        report = score_files(
-            model := load(model_path),
+        report = jb.score_files(
+            model := jb.load(model_path),
             data,
             output,
             outputs and split_list(outputs),

@@ -10,15 +10,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+import jbayes as jb
 from jbayes.cli.options import AsJson, Features, LabelledReading, Scheduler, WeightColumn, split_list
 from jbayes.cli.terminal import note, print_json, print_table, row_progress, say
 
 if TYPE_CHECKING:
     from jbayes.data.files.inputs import Inputs
-    from jbayes.data.moments import Moments
-    from jbayes.decision.classifier import Classifier
     from jbayes.selection.options import Options
-    from jbayes.selection.result import Selection
     from jbayes.selection.validation import Validation
 
 _FOLDS = 10
@@ -147,20 +145,20 @@ def _read_sizes(text: str) -> list[int]:
     return sorted({size for each in sizes for size in each})
 
 
-def _load_model(paths: Sequence[Path]) -> "Classifier":
-    from jbayes.persistence.saved import load
-
+def _load_model(paths: Sequence[Path]) -> "jb.Classifier":
     if len(paths) > 1:
         raise ValueError(f"there are {len(paths)} files: give one model, or name the data's class column with --label")
     try:
-        return load(paths[0])
+        return jb.load(paths[0])
     except ValueError as error:
         if paths[0].suffix.lower() == ".toml" or not paths[0].exists():
             raise
         raise ValueError(f"{error}. If it holds data, name the class column with --label") from None
 
 
-def _without_scarce(inputs: "Inputs", source: "Moments", lists: Sequence[Sequence[Any]]) -> tuple["Moments", list[Any]]:
+def _without_scarce(
+    inputs: "Inputs", source: "jb.Moments", lists: Sequence[Sequence[Any]]
+) -> tuple["jb.Moments", list[Any]]:
     """Moments and constraints in which excluded or mostly missing features do not cost their rows."""
     import numpy as np
 
@@ -169,7 +167,7 @@ def _without_scarce(inputs: "Inputs", source: "Moments", lists: Sequence[Sequenc
     from jbayes.selection.holes import scarce_features, with_places
     from jbayes.support.labels import feature_indices, listing
 
-    def moments_of(features: Sequence[str], products: bool) -> "Moments":
+    def moments_of(features: Sequence[str], products: bool) -> "jb.Moments":
         inputs.n_rows = inputs.n_blank = 0
         return file_summary(inputs, Needs(products, pooled=source.pooled), features).moments
 
@@ -183,7 +181,7 @@ def _without_scarce(inputs: "Inputs", source: "Moments", lists: Sequence[Sequenc
     return source, [include, exclude, *groups]
 
 
-def _note_rows(summary: "Moments") -> None:
+def _note_rows(summary: "jb.Moments") -> None:
     from jbayes.support.labels import listing
 
     if lone := [label for label, count in zip(summary.classes, summary.counts, strict=True) if count == 1]:
@@ -197,7 +195,7 @@ def _note_rows(summary: "Moments") -> None:
 
 def _validate(
     inputs: "Inputs",
-    summary: "Moments",
+    summary: "jb.Moments",
     ks: list[int],
     folds: int | None,
     quick: bool,
@@ -225,7 +223,7 @@ def _validate(
     return validation
 
 
-def _print_selection(selection: "Selection") -> None:
+def _print_selection(selection: "jb.Selection") -> None:
     from jbayes.selection.criteria import ERRORS
 
     columns = {selection.criterion: selection.scores}
@@ -238,7 +236,7 @@ def _print_selection(selection: "Selection") -> None:
     print_table(title, ["features", *columns], zip(names, *cells, strict=True))
 
 
-def _report(selection: "Selection", validation: "Validation | None", index: int) -> dict[str, Any]:
+def _report(selection: "jb.Selection", validation: "Validation | None", index: int) -> dict[str, Any]:
     names = "k", "names", *selection.leaf_names, *selection.static_names
     report = {name: getattr(selection, name) for name in names}
     checked = validation and {

@@ -3,6 +3,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+import jbayes as jb
 from jbayes.cli.options import AsJson, Scheduler
 from jbayes.cli.terminal import note, number, print_json, print_table, row_progress, say
 
@@ -28,7 +29,6 @@ def study(
     Example: jbayes study configs/snr.toml -o results
     """
     from jbayes.data.formats.writers import write_tables
-    from jbayes.studies.kinds import run_study
     from jbayes.support.atomic import refuse_existing, refuse_input
 
     table_path, plot_path = _output_paths(config, output)
@@ -43,7 +43,7 @@ def study(
     if checkpoint and checkpoint.is_file():
         note(f"going on from {checkpoint}, if it is of this study")
     with row_progress(100, "%") as on_progress:
-        title, table, chart = run_study(
+        title, table, chart = jb.run_study(
             config, on_progress=lambda share: on_progress(round(100 * share)), executor=scheduler, checkpoint=checkpoint
         )
     write_tables([table], table_path)

@@ -134,6 +134,23 @@ def test_the_command_draws_labelled_rows(cli, monkeypatch):
     assert drawn[0].get_title() == "$ and $"
 
 
+@pytest.mark.slow
+def test_the_command_measures_on_rows_and_simulates_what_has_no_exact_form(cli, monkeypatch):
+    drawn = []
+    monkeypatch.setattr("jbayes.plot.canvas.save", lambda ax, path: drawn.append(ax))
+    Path("rows.csv").write_text("lightness,y\n6,sea bass\n6,sea bass\n6,sea bass\n6,salmon\n6,\n")
+    rows = "--data", "rows.csv", "--label", "y", "-o", "a.png"
+    assert "left out 1 row(s)" in cli("plot", FISH, "--kind", "reliability", *rows).err
+    assert_allclose(drawn.pop().lines[0].get_xydata(), [[1 / (1 + np.exp(-1.5) / 1.5), 0.75]], atol=1e-6)
+    cli("plot", FISH, "--kind", "roc", *rows)
+    assert_array_equal(*drawn.pop().lines[0].get_data())
+    # With so many degrees of freedom the classes are all but normal.
+    jb.save(jb.Classifier(jb.StudentT([[0, 0, 0], [2, 0, 0]], np.eye(3), [1e4, 2e4])), "model")
+    for kind in "roc", "error-reject", "confusion":
+        assert "from 10,000 samples" in cli("plot", "model", "--kind", kind, "-n", "1e4", "-o", "a.png").err
+    assert drawn[-1].images[0].get_array()[0, 1] == pytest.approx(stats.norm.sf(1), abs=0.02)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
