@@ -9,23 +9,6 @@ from jbayes.pytree import Pytree, Static
 from jbayes.support.labels import Label
 
 
-class _WhenRead:
-    """A field that may be given as a function, which is called when the field is first read."""
-
-    def __set_name__(self, kind: type, name: str) -> None:
-        self._name = name
-
-    def __get__(self, owner: Any, kind: type) -> Any:
-        if owner is None:
-            raise AttributeError("it has no default")
-        if callable(value := vars(owner)[self._name]):
-            value = vars(owner)[self._name] = value()
-        return value
-
-    def __set__(self, owner: Any, value: Any) -> None:
-        vars(owner)[self._name] = value
-
-
 class Selection(Pytree):
     """The result of `select_features`: the best subsets of k features, best first.
 
@@ -53,7 +36,7 @@ class Selection(Pytree):
 
     subsets: AnyArray
     scores: AnyArray
-    plugin_errors: AnyArray | None = _WhenRead()  # type: ignore[assignment]
+    plugin_errors: AnyArray | None
     criterion: Static[str]
     method: Static[str]
     optimal: Static[bool]
@@ -78,3 +61,13 @@ class Selection(Pytree):
         if isinstance(self.scores, np.ndarray) and self.scores.ndim == 1:
             best = f"best={(self.names or self.subsets.tolist())[0]}, {self.criterion}={self.scores[0]:.6g}, "
         return f"Selection({best}method={self.method!r}, optimal={self.optimal})"
+
+
+def _plugin_errors(selection: Selection) -> AnyArray | None:
+    """The search may give a function in their place, which is called when they are first read."""
+    if callable(errors := vars(selection)["plugin_errors"]):
+        errors = vars(selection)["plugin_errors"] = errors()
+    return errors
+
+
+Selection.plugin_errors = property(_plugin_errors)  # type: ignore[assignment]

@@ -94,9 +94,10 @@ class Draws:
         return MomentStack(counts.astype(float), means + offsets, factors @ factors.mT)
 
 
-def _any_rows(truth: Classifier, piece: int, seed: Any, y: Any) -> np.ndarray:
+def _any_rows(truth: Classifier, piece: int, seed: Any, y: np.ndarray) -> np.ndarray:
     key = jax.random.wrap_key_data(seed.generate_state(2), impl="threefry2x32")
-    return np.asarray(truth.family.sample(key, np.pad(y, (0, piece - len(y)))))[: len(y)]
+    labels: Any = np.pad(y, (0, piece - len(y)))
+    return np.asarray(truth.family.sample(key, labels))[: len(y)]
 
 
 def _normal_rows(means: np.ndarray, roots: np.ndarray, seed: Any, y: np.ndarray) -> np.ndarray:

@@ -164,9 +164,10 @@ class NormalLearner(Learner):
 
     def _repaired(self, *moments: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The means and covariances of `fit`. Amounts are traced, so that a grid over them is compiled once."""
-        given = {name: fixed_amount(getattr(self.fitter, name)) for name in ("shrinkage", "pooling")}
+        fitter: Any = self.fitter
+        given = {name: fixed_amount(getattr(fitter, name)) for name in ("shrinkage", "pooling")}
         amounts = {name: np.float64(amount) for name, amount in given.items() if amount}
-        return self.traced(_fit_each, replace(self.fitter, **dict.fromkeys(amounts, 0)), amounts, *moments)
+        return self.traced(_fit_each, replace(fitter, **dict.fromkeys(amounts, 0)), amounts, *moments)
 
     def traced(self, function: Callable[..., Any], static: Any, shared: Any, *stacks: np.ndarray) -> Any:
         """`function(static, shared, *stacks)`, compiled once for stacks of any length."""

@@ -212,7 +212,7 @@ def rate_prefixes(problem: Tiled, ends: Array, before: Array, ranks: Array, lane
     in each unit.
     """
 
-    def place(state: tuple[Array, Array], before: Array) -> tuple[Any, Array]:
+    def place(state: Any, before: Array) -> tuple[Any, Array]:
         left, last = next_place(jnp, ends, before, *state)
         return (left, last), last.astype(np.int32)
 
