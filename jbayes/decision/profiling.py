@@ -68,11 +68,9 @@ def _score_groups(model: Classifier, x: Any, weights: np.ndarray | None, n_rows:
     totals = sizes if weights is None else np.add.reduceat(weights[rows], starts)
     if (total := totals.sum()) <= (1 - _MOST_UNGROUPED_SHARE) * (count if weights is None else weights.sum()):
         return None
+    lacking = 2 * np.add.reduceat(incomplete[rows], starts) > sizes
     # A far or a heavy row could be read from a mean that it ruled. So the means leave out weights, and a group's ends.
-    lacking, both = (
-        2 * np.add.reduceat(incomplete[rows], starts) > sizes,
-        np.concatenate([by_row, ranked], 1).take(rows, 0),
-    )
+    both = np.concatenate([by_row, ranked], 1).take(rows, 0)
     both[starts] = both[ends - 1] = 0
     means = np.add.reduceat(both, starts) / (sizes[:, None] - 2)
     # Rows doubt between different classes, so the means are taken rank by rank.

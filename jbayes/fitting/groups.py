@@ -5,9 +5,10 @@ import hashlib
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from jbayes.data.batch import Batch, read_batch
-from jbayes.data.columns import UNLABELLED, CellError, encode_labels
+from jbayes.data.columns import UNLABELLED, CellError, arrow_column, encode_labels
 from jbayes.data.frame import is_frame, per_row
 from jbayes.data.schema import Schema
 from jbayes.data.summary import Summarizing, Summary
@@ -16,8 +17,12 @@ from jbayes.support.labels import without_zero_fraction
 
 def with_groups(batch: Batch, groups: Any) -> Batch:
     """Each row's group becomes a hash of its name, which is the same in every batch."""
-    codes, names = encode_labels(groups, None, "groups")
-    if (missing := codes == UNLABELLED).any():
+    column = arrow_column(groups, "groups")
+    codes, names = encode_labels(
+        column.cast(pa.string()) if pa.types.is_temporal(column.type) else column, None, "groups"
+    )
+    # An empty cell of a text file comes as it is.
+    if (missing := (codes == UNLABELLED) | (codes == (names.index("") if "" in names else UNLABELLED))).any():
         raise CellError("the group is missing", int(missing.argmax()), "fill it in, or leave the row out")
     texts = (without_zero_fraction(text) if "." in text else text for text in map(str, names))
     hashes = [hashlib.blake2b(text.encode(), digest_size=8).digest() for text in texts]
@@ -53,4 +58,6 @@ class SummarizingGroups(Summarizing):
         return super().run(read_grouped(data, dataclasses.replace(self.schema, kept=()), y, weights, self._groups))
 
     def run(self, batch: Batch) -> Summary:
+        if not isinstance(self._groups, str | None):
+            raise ValueError(f"`groups=` is {self._groups!r}, but for files must be the name of a column")
         return super().run(batch if self._groups is None else with_groups(batch, batch.kept[self._groups]))

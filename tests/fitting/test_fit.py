@@ -135,7 +135,7 @@ def test_rows_without_a_label_are_left_out_and_reported():
         assert_same(jb.fit(X, y, "qda"), jb.fit(X[3:], Y[3:], "qda"))
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["lda", pytest.param("qda", marks=pytest.mark.slow), "naive"])
 def test_fits_trace(kind, x64):
     fit = jax.jit(jax.vmap(lambda x, y: jb.fit(x, y, kind, classes=range(3), details=True)))
     flat = np.where((Y == 1)[:, None] & (np.arange(4) == 0), 5.0, X)

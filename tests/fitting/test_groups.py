@@ -37,8 +37,8 @@ def test_it_is_calibrated_for_new_groups(model):
 
 
 def test_columns_batches_and_estimators_give_the_same_model(model):
-    frame = pd.DataFrame(X).assign(y=Y, patient=[f"p{each}" for each in PATIENT])
-    total = sum(jb.summarize(frame[start::2], "y", "auto", groups="patient") for start in range(2))
+    frame = pd.DataFrame(X).assign(y=Y, day=pd.to_datetime(PATIENT, unit="D"))
+    total = sum(jb.summarize(frame[start::2], "y", "auto", groups="day") for start in range(2))
     estimator = BayesClassifier().fit(X, Y, groups=list(PATIENT))
     for other in jb.fit(total), estimator.model_:
         assert_allclose(other.posterior(NEW), model.posterior(NEW), 1e-6)
@@ -54,6 +54,9 @@ def test_files_give_it_too(model, cli, small_batches):
     cli("fit", "a.csv", "b.parquet", "--label", "y", "--groups", "patient", "-o", "model")
     for other in jb.load("model"), jb.fit_files(["a.csv", "b.parquet"], "y", groups="patient"):
         assert_allclose(other.posterior(NEW), model.posterior(NEW), 1e-6)
+    frame.assign(patient=frame.patient.where(frame.index != 7)).to_csv("holed.csv", index=False)
+    with pytest.raises(ValueError, match="group is missing"):
+        jb.fit_files("holed.csv", "y", groups="patient")
 
 
 @pytest.mark.slow

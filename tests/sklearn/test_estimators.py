@@ -164,7 +164,7 @@ def test_a_search_that_stops_early_says_so(monkeypatch):
 
     monkeypatch.setattr(Search, "_steps", interrupt)
     with pytest.raises(KeyboardInterrupt):
-        SNRSelector().fit(X, Y)
+        SNRSelector(6).fit(np.random.default_rng(0).normal(size=(150, 40)), Y)
 
 
 @pytest.mark.parametrize(
