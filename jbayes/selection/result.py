@@ -70,4 +70,4 @@ def _plugin_errors(selection: Selection) -> AnyArray | None:
     return errors
 
 
-Selection.plugin_errors = property(_plugin_errors)  # type: ignore[assignment]
+Selection.plugin_errors = property(_plugin_errors)
