@@ -25,6 +25,11 @@ _LEGEND_ROWS = 20
 _TITLE_WIDTH = 56
 
 
+def require(value: Any, kind: type, source: str) -> None:
+    if not isinstance(value, kind):
+        raise ValueError(f"this plot was given a {type(value).__name__} where it needs the result of {source}")
+
+
 def colour(index: int) -> str:
     return COLOURS[index % len(COLOURS)]
 

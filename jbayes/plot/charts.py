@@ -38,7 +38,7 @@ def chart(chart: Chart, title: str = "", *, ax: Axes | None = None) -> Axes:
         The axes, or those of the first panel.
 
     Raises:
-        ValueError: when the chart has panels, and `ax` did not come from `subplots`.
+        ValueError: when `chart` is not a study's chart, or it has panels and `ax` did not come from `subplots`.
 
     Examples:
         >>> import tempfile, pathlib, jbayes as jb
@@ -50,6 +50,7 @@ def chart(chart: Chart, title: str = "", *, ax: Axes | None = None) -> Axes:
         >>> jb.plot.chart(results.chart, ax=Figure().subplots()).lines[0].get_ydata().round(4).tolist()
         [0.5, 0.1587, 0.0228]
     """
+    canvas.require(chart, Chart, "jb.run_study(config).chart")
     own_figure, ax = ax is None, canvas.axes_or_new(ax)
     if chart.panels:
         return _draw_panels(ax, chart.panels, title, own_figure)
@@ -106,6 +107,9 @@ def draw(study_chart: Chart, title: str = "") -> Figure:
     Returns:
         The figure, which is sized for its panels. pyplot does not keep it.
 
+    Raises:
+        ValueError: when `study_chart` is not a study's chart.
+
     Examples:
         >>> import tempfile, pathlib, jbayes as jb
         >>> with tempfile.TemporaryDirectory() as folder:
@@ -115,6 +119,7 @@ def draw(study_chart: Chart, title: str = "") -> Figure:
         >>> jb.plot.draw(results.chart, "Two classes").axes[0].get_title()
         'Two classes'
     """
+    canvas.require(study_chart, Chart, "jb.run_study(config).chart")
     ax = canvas.offscreen_axes()
     panels = study_chart.panels
     figure: Any = (_draw_panels(ax, panels, title, True) if panels else chart(study_chart, title, ax=ax)).figure

@@ -54,7 +54,7 @@ def roc(curve: Roc, *, label: str | None = None, ax: Axes | None = None) -> Axes
         >>> ax.lines[0].get_xydata().round(3).tolist()
         [[0.05, 0.912]]
     """
-    _require(curve, Roc, "jb.roc(model)")
+    canvas.require(curve, Roc, "jb.roc(model)")
     ax = canvas.axes_or_new(ax)
     _add_curve(ax, curve.false_alarm, curve.detection, label)
     ax.plot([0, 1], [0, 1], ":", color=canvas.GREY, linewidth=0.8)
@@ -85,7 +85,7 @@ def error_reject(curve: ErrorReject, *, label: str | None = None, ax: Axes | Non
         >>> print(ax.lines[0].get_xydata()[0].round(4))  # With no rejection, the Bayes error.
         [0.     0.0668]
     """
-    _require(curve, ErrorReject, "jb.error_reject(model)")
+    canvas.require(curve, ErrorReject, "jb.error_reject(model)")
     ax = canvas.axes_or_new(ax)
     # A cost of 0 rejects every row, and a straight line to that far point would overstate the error.
     if (kept := np.asarray(curve.reject_cost) > 0).any():
@@ -119,7 +119,7 @@ def reliability(report: Evaluation, *, label: str | None = None, ax: Axes | None
         >>> jb.plot.reliability(report, ax=Figure().subplots()).lines[0].get_xydata().round(2).tolist()
         [[0.82, 0.75]]
     """
-    _require(getattr(report, "reliability", None), Reliability, "jb.evaluate(model, data, y)")
+    canvas.require(getattr(report, "reliability", None), Reliability, "jb.evaluate(model, data, y)")
     ax, table = canvas.axes_or_new(ax), report.reliability
     filled = jax.tree.map(lambda values: values[table.n > 0], table)  # type: ignore[union-attr]
     _add_curve(ax, filled.predicted, filled.observed, label).set(marker="o", markersize=4)
@@ -153,7 +153,7 @@ def best_against_k(selections: Sequence[Selection], *, label: str | None = None,
     """
     selections = selections if isinstance(selections, list | tuple) and selections else [selections]  # type: ignore[list-item]
     for selection in selections:
-        _require(selection, Selection, "jb.select_features(source, range(1, 6))")
+        canvas.require(selection, Selection, "jb.select_features(source, range(1, 6))")
     ax, criterion = canvas.axes_or_new(ax), selections[0].criterion
     ks, scores, proven = map(np.array, zip(*((s.k, s.scores[0], s.optimal) for s in selections), strict=True))
     line = _add_curve(ax, ks, scores, label)
@@ -187,8 +187,8 @@ def confusion(model: Classifier, report: Report[Any], *, ax: Axes | None = None)
         >>> jb.plot.confusion(fish, jb.analyze(fish), ax=Figure().subplots()).get_title()
         'p(e) = 0.0668'
     """
-    _require(model, Classifier, "jb.fit or jb.load")
-    _require(report, Report, "jb.analyze, jb.simulate or jb.evaluate")
+    canvas.require(model, Classifier, "jb.fit or jb.load")
+    canvas.require(report, Report, "jb.analyze, jb.simulate or jb.evaluate")
     shares: Any = _value(report.confusion)
     if shares.shape != (len(model.actions), model.n_classes):
         raise ValueError(f"the report's confusion has shape {shares.shape}, so it is not this model's: pass its own")
@@ -218,11 +218,6 @@ def _count_text(count: float, size: int) -> str:
     if size <= 8:
         return f"{count:,.0f}" if count % 1 == 0 else f"{count:,.1f}"
     return "" if not count else f"{count:.0f}" if count < 1e4 else f"{count:.0e}".replace("+0", "")
-
-
-def _require(value: Any, kind: type, source: str) -> None:
-    if not isinstance(value, kind):
-        raise ValueError(f"this plot was given a {type(value).__name__} where it needs the result of {source}")
 
 
 def _value(figure: Any) -> np.ndarray:

@@ -171,6 +171,9 @@ def test_bad_options_write_nothing(cli, options, message):
 def test_bad_arguments(fish, ax):
     with pytest.raises(ValueError, match=r"needs the result of jb\.roc"):
         plot.roc(fish, ax=ax)
+    for draw in plot.chart, plot.draw:
+        with pytest.raises(ValueError, match=r"jb\.run_study\(config\)\.chart"):
+            draw(fish)
     with pytest.raises(ValueError, match="limits is"):
         plot.densities(fish, limits=(3, 1), ax=ax)
     with pytest.raises(ValueError, match="plot its densities"):
