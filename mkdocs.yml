@@ -52,11 +52,10 @@ plugins:
           options:
             docstring_style: google
             docstring_section_style: list
-            docstring_options: {warn_missing_types: false, returns_multiple_items: false, returns_named_value: false}
-            extensions: [docs/site/signatures.py]
+            docstring_options: {warn_missing_types: false}
+            extensions: [docs/site/reference.py]
             group_by_category: false
             heading_level: 2
-            inherited_members: true
             # The style sheet wraps a long signature.
             line_length: 10000
             # A page lists the methods that users call.

@@ -174,9 +174,4 @@ def test_links_lead_somewhere():
 
 def test_the_readme_links_to_every_page():
     linked = set(re.findall(r"\]\((docs/[\w/-]+\.md)", PAGES[0].read_text(encoding="utf-8")))
-    pages = {page.relative_to(ROOT).as_posix() for page in PAGES[1:]}
-    assert {
-        page
-        for page in pages - linked
-        if not page.startswith(("docs/index", "docs/reference/", "docs/guides", "docs/choosing"))
-    } == set()
+    assert linked >= {page.relative_to(ROOT).as_posix() for page in PAGES[1:] if page.parent.name != "reference"}
