@@ -78,7 +78,7 @@ def _linear(problem: NormalProblem) -> Array:
 
 
 def _by_traced_loss(problem: NormalProblem) -> Array:
-    """The polygons, if a traced loss turns out to be 0-1 but for class weights and has no derivative."""
+    """The polygons, if a traced loss turns out to be 0-1 but for class weights and is held fixed."""
     plain = _class_weights(problem.loss)[1]
     linear = _linear(_as_zero_one(problem._replace(loss=lax.stop_gradient(problem.loss))))
     if problem.loss.size > MOST_SCANNED_LOSSES:
