@@ -124,8 +124,13 @@ def cast(tree: Any, dtype: np.dtype) -> Any:
 
     What overflows becomes infinite, for the caller to find.
     """
+
+    def of_leaf(leaf: Any) -> Any:
+        # JAX remembers the precision in which a caller's trace read a NumPy array, but takes a view for a new one.
+        return jnp.asarray(leaf, dtype) if namespace(leaf) is jnp else np.asarray(leaf, dtype).view()
+
     with np.errstate(over="ignore"):
-        return jax.tree.map(lambda leaf: namespace(leaf).asarray(leaf, dtype) if is_float(leaf) else leaf, tree)
+        return jax.tree.map(lambda leaf: of_leaf(leaf) if is_float(leaf) else leaf, tree)
 
 
 def is_float(leaf: Any) -> bool:
