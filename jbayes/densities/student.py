@@ -114,9 +114,7 @@ class StudentT(Family):
     def sample(self, key: Array, y: Int[Array, " n"]) -> Float[Array, "n d"]:
         normal_key, scale_key = jax.random.split(key)
         noise = draw_normal(normal_key, np.zeros((1, self.n_features)), self._normal.roots(), y)
-        df = jnp.broadcast_to(jnp.asarray(self.df, noise.dtype), (self.n_classes,))[y]
-        stretch = jnp.sqrt(df / jax.random.chisquare(scale_key, df, dtype=noise.dtype))
-        return jnp.asarray(self.means)[y] + noise * stretch[:, None]
+        return _student_rows(scale_key, noise, self.means, self.df, jnp.asarray(y))
 
     def marginal(self, indices: Int[AnyArray, " k"]) -> "StudentT":
         normal = self._normal.marginal(indices)
@@ -125,6 +123,13 @@ class StudentT(Family):
     def parameter_tables(self, names: Sequence[Any]) -> Iterator[ParameterTable]:
         freedom = ("degrees of freedom", *np.broadcast_to(self.df, self.n_classes))
         yield "StudentT: centre (scale)", itertools.chain([freedom], by_feature(names, self.means, self.deviations()))
+
+
+@jax.jit
+def _student_rows(key: Array, noise: Float[Array, "n d"], means: Array, df: Array, y: Int[Array, " n"]) -> Array:
+    """Normal noise, divided by the root of a chi-square over its degrees of freedom."""
+    df = jnp.broadcast_to(df.astype(noise.dtype), len(means))[y]
+    return means[y] + noise * jnp.sqrt(df / jax.random.chisquare(key, df, dtype=noise.dtype))[:, None]
 
 
 def _log_density(squared: AnyArray, log_normaliser: AnyArray, df: AnyArray, d: AnyArray) -> AnyArray:
