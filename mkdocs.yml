@@ -44,7 +44,9 @@ markdown_extensions:
       slugify: !!python/object/apply:pymdownx.slugs.slugify {kwds: {case: lower}}
 
 plugins:
-  - search
+  - search:
+      # So that `fit` finds `jb.fit(x, y)`.
+      separator: '[\s\-.,:=()\[\]"/]+'
   - mkdocstrings:
       handlers:
         python:

@@ -13,7 +13,7 @@ _RETURNS = re.compile(r"^Returns:\n((?: .*\n?)+)", re.MULTILINE)
 
 def _telling(annotation: str | griffe.Expr | None) -> str | griffe.Expr | None:
     """A type, unless it says nothing to users."""
-    return None if re.search("Any|Static|Aside", str(annotation)) else annotation
+    return None if re.search("Any|Array|Static|Aside", str(annotation)) else annotation
 
 
 class Reference(griffe.Extension):
