@@ -137,7 +137,7 @@ class Moments(Pytree):
         self.counts, self.means, self.class_sums, self.total, self.rows = counts, means, scatter, total, rows
         self.feature_counts = feature_counts
         self.squared_weights = counts if squared_weights is None else squared_weights
-        self.resolution = np.full(means.shape[-1], _epsilon(means.dtype)) if resolution is None else resolution
+        self.resolution = np.full(means.shape[-1], epsilon(means.dtype)) if resolution is None else resolution
         self.classes, self.features = classes, features
         self.diagonal = scatter.ndim == 2 and total is None and rows is None
         self.pooled = total is not None or (pooled and rows is not None)
@@ -457,7 +457,7 @@ def moments_of_rows(rows: KeptRows, classes: tuple[Label, ...], pooled: bool) ->
 
 
 @functools.cache
-def _epsilon(dtype: np.dtype) -> float:
+def epsilon(dtype: np.dtype) -> float:
     return float(np.finfo(host_dtype(dtype)).eps)
 
 
@@ -465,10 +465,10 @@ def resolution_of(numbers: Any) -> np.ndarray:
     """Each feature's machine epsilon. Some rows show which ones were float32 before a table or a file widened them."""
     count, d = numbers.shape
     if isinstance(numbers, jax.Array) or host_dtype(numbers.dtype) == FLOAT32:
-        return np.full(d, _epsilon(numbers.dtype))
+        return np.full(d, epsilon(numbers.dtype))
     cells = take_rows(numbers, np.arange(0, count, count // _RESOLUTION_ROWS + 1)).astype(np.float64, copy=False)
     widened = ((cells.clip(-_LARGEST_WIDENED, _LARGEST_WIDENED).astype(FLOAT32) == cells) | np.isnan(cells)).all(0)
-    return np.where(widened, _epsilon(FLOAT32), _epsilon(FLOAT64))
+    return np.where(widened, epsilon(FLOAT32), epsilon(FLOAT64))
 
 
 def _padded(rows: np.ndarray, count: int, value: int) -> np.ndarray:
