@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jbayes.data.batch import Batch
-from jbayes.data.moments import Moments, batch_moments
+from jbayes.data.batch_moments import batch_moments
+from jbayes.data.moments import Moments
 from jbayes.data.summary import Needs, Summary
 from jbayes.densities.diagonal import DiagonalGaussian
 from jbayes.densities.fitter import SHRINKAGE, SHRINKAGE_GRID, Fitted, Fitter, fixed_amount

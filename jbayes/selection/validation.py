@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jbayes.data.batch import Batch, read_batch
-from jbayes.data.moments import Moments, batch_moments
+from jbayes.data.batch_moments import batch_moments
+from jbayes.data.moments import Moments
 from jbayes.data.schema import Schema
 from jbayes.data.summary import Needs
 from jbayes.decision.classifier import Classifier

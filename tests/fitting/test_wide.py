@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import jbayes as jb
+from jbayes.data import batch_moments
 from jbayes.data import moments as moments_module
 from jbayes.data import summary as summary_module
 from jbayes.densities.normal import completion, expected_moments
@@ -52,7 +53,7 @@ def assert_same_normals(found, expected, atol=1e-9):
 @pytest.mark.parametrize("weighted", [False, True])
 def test_the_pooled_scatter_is_the_sum_of_the_classes_own(weighted, monkeypatch):
     monkeypatch.setattr(summary_module, "_MOST_UNPOOLED", 400 * 81)
-    monkeypatch.setattr(moments_module, "_CHUNK_NUMBERS", 1 << 13)
+    monkeypatch.setattr(batch_moments, "_CHUNK_NUMBERS", 1 << 13)
     x, y = rows(5000, 9, 1400)
     y[-300:], x[5, 2] = 3, np.nan
     weights = np.random.default_rng(0).integers(1, 4, len(y)) if weighted else np.ones(len(y), int)
@@ -79,7 +80,7 @@ def test_pooled_moments_in_a_trace_and_by_the_gpus_plan(x64, monkeypatch):
     expected = jb.moments(x, y, weights).scatter.sum(0)
     traced = jax.jit(lambda x: jb.moments(x, y, weights, pooled=True))(x)
     assert_allclose(traced.pooled_scatter, expected, rtol=1e-9)
-    monkeypatch.setattr(moments_module, "_FEWEST_GPU_NUMBERS", 0)
+    monkeypatch.setattr(batch_moments, "_FEWEST_GPU_NUMBERS", 0)
     with plan.forced(True):
         assert_allclose(jb.moments(x, y, weights, pooled=True).pooled_scatter, expected, rtol=1e-9)
 
