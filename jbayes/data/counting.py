@@ -10,8 +10,8 @@ import numpy as np
 import scipy
 
 from jbayes.data.batch import Batch
+from jbayes.data.batch_moments import batch_moments
 from jbayes.data.columns import CellError
-from jbayes.data.moments import batch_moments
 from jbayes.data.sample import Renaming, RowSample, smallest_keys
 from jbayes.data.summary import Needs, Summary
 from jbayes.engine.cells import CellFunction, HostCells, column_sums, each_cell

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from jbayes.data.batch import Batch, Job
+from jbayes.data.batch_moments import batch_moments
 from jbayes.data.columns import UNLABELLED, CellError, cross_table
 from jbayes.data.condensed import condense
 from jbayes.data.indicators import Variables
-from jbayes.data.moments import KeptRows, Moments, batch_moments, read_factor
+from jbayes.data.moments import KeptRows, Moments, read_factor
 from jbayes.data.resident import resident_batch
 from jbayes.data.sample import Renaming, RowSample
 from jbayes.data.scatter import class_members

@@ -9,8 +9,9 @@ import numpy as np
 
 from jbayes.arrays import AnyArray, traced_dtype
 from jbayes.data import scatter
+from jbayes.data.batch_moments import resolution_of
 from jbayes.data.columns import UNLABELLED, encode_labels
-from jbayes.data.moments import KeptRows, Moments, resolution_of
+from jbayes.data.moments import KeptRows, Moments
 from jbayes.data.pixels import traced_pixels
 from jbayes.pytree import is_traced
 from jbayes.support.labels import Label, as_labels, as_names
