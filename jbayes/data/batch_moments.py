@@ -3,6 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import jax
@@ -78,22 +79,20 @@ def _in_rounds(task: Callable[[slice], ClassSums], count: int, step: int) -> Ite
 
 
 def _on_gpu(batch: Batch, diagonal: bool, pooled: bool) -> Moments:
-    (count, d), resident = batch.numbers.shape, isinstance(batch.numbers, jax.Array)
+    (count, d), n_classes, resident = batch.numbers.shape, len(batch.classes), isinstance(batch.numbers, jax.Array)
+    # Small chunks are all sent at once, which hides the host's part in sending them.
+    large = resident or n_classes * max(n_classes, d if diagonal or pooled else d * d) > _CHUNK_NUMBERS
     if resident:
         step = plan.tile_rows(d, FLOAT64)
     else:
         step = plan.sent_rows(count, _GPU_COPIES * d, d * host_dtype(batch.numbers.dtype).itemsize, FLOAT64)
 
     def of_chunk(span: slice) -> ClassSums:
-        # Slicing would copy rows that are already on the device.
-        whole = resident and count <= step
-        x, codes, weights = (batch.numbers, batch.codes, batch.weights) if whole else _columns(batch, span)
-        filler = 0 if resident else step - len(x)
-        if not resident:
-            # Every chunk has one shape, so that one compilation serves all. The filler rows have no label.
-            x, codes = _padded(x.astype(host_dtype(x.dtype), copy=False), filler, 0), _padded(codes, filler, UNLABELLED)
-            weights = None if weights is None else _padded(weights, filler, 1)
-        sums = jax.device_get(gpu_sums(x, codes, weights, len(batch.classes), diagonal, pooled))
+        # Every chunk that is sent has one shape, so that one compilation serves all.
+        filler = 0 if resident else step - (span.stop - span.start)
+        with plan.turn() if large else nullcontext():
+            rows = _columns(batch, span) if resident else _padded(*_columns(batch, span), filler)
+            sums = jax.device_get(gpu_sums(*rows, n_classes, diagonal, pooled))
         if not np.isfinite(sums.means).all():
             _refuse_infinite(batch, span)
         return sums._replace(n_incomplete=int(sums.n_incomplete), n_unlabelled=int(sums.n_unlabelled) - filler)
@@ -101,11 +100,20 @@ def _on_gpu(batch: Batch, diagonal: bool, pooled: bool) -> Moments:
     return _merged(batch, map_units(of_chunk, spans(count, step)))
 
 
-def _padded(rows: np.ndarray, count: int, value: int) -> np.ndarray:
-    return np.pad(rows, [(0, count), (0, 0)][: rows.ndim], constant_values=value) if count else rows
+def _padded(x: np.ndarray, codes: np.ndarray, weights: np.ndarray | None, count: int) -> tuple[Any, Any, Any]:
+    """With `count` more rows, which have no label."""
+
+    def longer(rows: np.ndarray, value: int) -> np.ndarray:
+        return np.pad(rows, [(0, count), (0, 0)][: rows.ndim], constant_values=value) if count else rows
+
+    x = x.astype(host_dtype(x.dtype), copy=False)
+    return longer(x, 0), longer(codes, UNLABELLED), None if weights is None else longer(weights, 1)
 
 
 def _columns(batch: Batch, span: slice) -> tuple[Any, Any, Any]:
+    if isinstance(batch.numbers, jax.Array) and span == slice(0, len(batch)):
+        # A slice would be a copy.
+        return batch.numbers, batch.codes, batch.weights
     return batch.numbers[span], batch.codes[span], None if batch.weights is None else batch.weights[span]
 
 

@@ -1,42 +1,23 @@
 """Per-class counts, means and scatter: all that a Gaussian fit needs of the rows."""
 
 import functools
-import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes.arrays import FLOAT32, FLOAT64, AnyArray, divide, host_dtype, lift, matmul, namespace
+from jbayes.arrays import AnyArray, divide, host_dtype, lift, matmul, namespace
 from jbayes.data import scatter
-from jbayes.data.batch import Batch
-from jbayes.data.columns import UNLABELLED
-from jbayes.data.gpu_scatter import gpu_sums
-from jbayes.engine import plan
-from jbayes.engine.blas import map_numpy, one_blas_thread
-from jbayes.engine.devices import use_device
-from jbayes.engine.rows import take_rows
-from jbayes.engine.workers import core_count, map_units, spans
-from jbayes.pytree import Pytree, Static, T, is_traced
+from jbayes.pytree import Pytree, Static, is_traced
 from jbayes.support import limits
 from jbayes.support.labels import Label, as_labels, listing
 
-_CHUNK_NUMBERS = 1 << 20
-_MOST_CHUNK_NUMBERS = 1 << 24
-# The host is done with fewer before a GPU has compiled.
-_FEWEST_GPU_NUMBERS = 1 << 20
-_GPU_COPIES = 4
 # A deviation of at most so many epsilons of the mean is rounding. A long float64 computation may gather more.
 _ROUNDING_STEPS, _LEAST_ROUNDING = 2, 16 * np.finfo(np.float64).eps
-_RESOLUTION_ROWS = 64
-# Larger numbers that fit float32 may well be exact counts or dates.
-_LARGEST_WIDENED = 1 << 16
 # With no more features than this, a scatter is too small to be worth keeping as rows.
 _MOST_NARROW_FEATURES = 32
-_INFINITE = "correct it, or mark it as missing"
 _BY_CLASS = ("counts", "means", "class_sums", "feature_counts", "squared_weights")
 _WEIGHTED = ("counts", "feature_counts", "class_sums", "total")
 
@@ -362,92 +343,6 @@ class Moments(Pytree):
         return f"Moments(classes=[{listing(self.classes)}])"
 
 
-def batch_moments(batch: Batch, diagonal: bool, pooled: bool = False) -> Moments:
-    (count, d), n_classes = batch.numbers.shape, len(batch.classes)
-    wide = not diagonal and is_wide(count, d)
-    check_size(n_classes, d, 0 if diagonal else count if wide else d if pooled else n_classes * d)
-    if wide:
-        return _of_few_rows(batch, pooled)
-    resident: list[Any] = list(batch.numbers.devices()) if isinstance(batch.numbers, jax.Array) else []
-
-    def check_finite(span: slice) -> None:
-        if (infinite := np.isinf(batch.numbers[span])).any():
-            batch.require(~infinite, span, _INFINITE)
-
-    def columns(span: slice) -> tuple[Any, Any, Any]:
-        if resident and count <= step:
-            return batch.numbers, batch.codes, batch.weights
-        return batch.numbers[span], batch.codes[span], None if batch.weights is None else batch.weights[span]
-
-    def host_chunk(span: slice) -> scatter.ClassSums:
-        # A cell that is not finite shows in the means, so clean rows need no pass to look for one.
-        with np.errstate(invalid="ignore", over="ignore"):
-            rows = columns(span)
-            if np.isfinite(rows[0][:1]).all():
-                sums = scatter.numpy_sums(*rows, n_classes, diagonal, holes=False, pooled=pooled)
-                if np.isfinite(sums.means).all():
-                    return sums
-            check_finite(span)
-            return scatter.numpy_sums(*rows, n_classes, diagonal, holes=True, pooled=pooled)
-
-    def gpu_chunk(span: slice) -> scatter.ClassSums:
-        x, codes, weights = columns(span)
-        filler = 0 if resident else step - len(x)
-        if not resident:
-            # Every chunk has one shape, so that one compilation serves all. The filler rows have no label.
-            x, codes = _padded(x.astype(host_dtype(x.dtype), copy=False), filler, 0), _padded(codes, filler, UNLABELLED)
-            weights = None if weights is None else _padded(weights, filler, 1)
-        sums = jax.device_get(gpu_sums(x, codes, weights, n_classes, diagonal, pooled))
-        if not np.isfinite(sums.means).all():
-            check_finite(span)
-        return sums._replace(n_incomplete=int(sums.n_incomplete), n_unlabelled=int(sums.n_unlabelled) - filler)
-
-    gpu = bool(d and n_classes) and (bool(resident) or (plan.for_gpu() and count * d >= _FEWEST_GPU_NUMBERS))
-    if resident:
-        step = plan.tile_rows(d, FLOAT64)
-    elif gpu:
-        step = plan.sent_rows(count, _GPU_COPIES * d, d * host_dtype(batch.numbers.dtype).itemsize, FLOAT64)
-    else:
-        # Enough rows of each class that merging the chunks costs less than computing them.
-        step = max(_CHUNK_NUMBERS // max(d, 1), min(256 * n_classes, _MOST_CHUNK_NUMBERS // max(d, 1) + 1))
-    with use_device(resident) if resident else one_blas_thread() if count > step else nullcontext():
-        chunks: Iterable[scatter.ClassSums]
-        if pooled and not gpu and count * d > _CHUNK_NUMBERS:
-            chunks = _in_rounds(host_chunk, count, step)
-        elif gpu or count > step:
-            chunks = map_units(gpu_chunk if gpu else host_chunk, spans(count, step) if count else [slice(0, 0)])
-        else:
-            # Handing one chunk to a worker takes longer than summing a few rows.
-            chunks = [host_chunk(slice(0, count))]
-        classes, names, resolution = batch.classes, batch.number_names, resolution_of(batch.numbers)
-        parts = (Moments(classes=classes, features=names, resolution=resolution, **own._asdict()) for own in chunks)
-        return functools.reduce(operator.add, parts)
-
-
-def _in_rounds(task: Callable[[slice], T], count: int, step: int) -> Iterator[T]:
-    """`task` of equal spans of at most `step` rows, one for each core at a time, since they are few and long."""
-    for whole in spans(count, -(-count // -(-count // (step * core_count())))):
-        size = -(-(whole.stop - whole.start) // core_count())
-        parts = [slice(start, min(start + size, whole.stop)) for start in range(whole.start, whole.stop, size)]
-        yield from map_numpy(task, parts, _CHUNK_NUMBERS)
-
-
-def _of_few_rows(batch: Batch, pooled: bool) -> Moments:
-    x, span, codes = np.asarray(batch.numbers[:]), slice(0, len(batch)), np.asarray(batch.codes)
-    usable, complete = np.asarray(batch.usable()), np.isfinite(x).all(1)
-    if np.isinf(x[~complete]).any():
-        batch.require(~np.isinf(x), span, _INFINITE)
-    kept = np.flatnonzero(usable & complete)
-    rows = KeptRows(take_rows(x, kept).astype(np.float64, copy=False), batch.frequencies[kept], codes[kept])
-    unlabelled = (codes == UNLABELLED) & (batch.frequencies > 0)
-    return moments_of_rows(rows, batch.classes, pooled).replace(
-        features=batch.number_names,
-        resolution=resolution_of(batch.numbers),
-        n_incomplete=int((usable & ~complete).sum()),
-        n_unlabelled=int(unlabelled.sum()),
-    )
-
-
 def moments_of_rows(rows: KeptRows, classes: tuple[Label, ...], pooled: bool) -> Moments:
     """Moments that keep these rows."""
     weights = None if (rows.weights == 1).all() else rows.weights
@@ -459,17 +354,3 @@ def moments_of_rows(rows: KeptRows, classes: tuple[Label, ...], pooled: bool) ->
 @functools.cache
 def epsilon(dtype: np.dtype) -> float:
     return float(np.finfo(host_dtype(dtype)).eps)
-
-
-def resolution_of(numbers: Any) -> np.ndarray:
-    """Each feature's machine epsilon. Some rows show which ones were float32 before a table or a file widened them."""
-    count, d = numbers.shape
-    if isinstance(numbers, jax.Array) or host_dtype(numbers.dtype) == FLOAT32:
-        return np.full(d, epsilon(numbers.dtype))
-    cells = take_rows(numbers, np.arange(0, count, count // _RESOLUTION_ROWS + 1)).astype(np.float64, copy=False)
-    widened = ((cells.clip(-_LARGEST_WIDENED, _LARGEST_WIDENED).astype(FLOAT32) == cells) | np.isnan(cells)).all(0)
-    return np.where(widened, epsilon(FLOAT32), epsilon(FLOAT64))
-
-
-def _padded(rows: np.ndarray, count: int, value: int) -> np.ndarray:
-    return np.pad(rows, [(0, count), (0, 0)][: rows.ndim], constant_values=value) if count else rows

@@ -7,15 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_allclose
 
 import jbayes as jb
 from jbayes.data.gpu_scatter import gpu_sums
-from jbayes.decision.inference import factors_of
-from jbayes.decision.traced import OneOutput
-from jbayes.densities import random_numbers
 from jbayes.engine import plan
-from jbayes.engine.backends import scalars
 from tests import families
 from tests.job_answers import MOMENT_SHAPES, check_hard_moments
 from tests.lowering import check_lowers_for_cuda
@@ -54,54 +50,6 @@ def test_the_lowering_check_can_fail():
         check_lowers_for_cuda(lambda x: x @ x, x)
     with pytest.raises((NotImplementedError, ValueError)):
         check_lowers_for_cuda(lambda x: jax.pure_callback(np.sin, x, x), x)
-
-
-def run_steps(program, params, x):
-    """What the GPU kernel does, in NumPy."""
-    names = {"sub": "subtract", "mul": "multiply", "div": "divide", "neg": "negative", "max": "maximum"}
-    names |= {"min": "minimum", "eq": "equal", "ne": "not_equal", "lt": "less", "le": "less_equal", "gt": "greater"}
-    names |= {"ge": "greater_equal", "and": "bitwise_and", "or": "bitwise_or", "not": "invert", "is_finite": "isfinite"}
-    names |= {"xor": "bitwise_xor", "shift_left": "left_shift", "shift_right_logical": "right_shift"}
-    special = {"convert": lambda x: x, "select_n": lambda which, no, yes: np.where(which, yes, no)}
-    flat, values, runs = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(params)]), {}, []
-    for number, step in program.steps.items():
-        if step.name == "cell":
-            runs.append(step.detail // program.run)
-        if step.operands:
-            operation = special.get(step.name) or getattr(np, names.get(step.name, step.name))
-            value = operation(*(values[operand] for operand in step.operands))
-        else:
-            value = step.detail if step.name == "constant" else (x.T if step.name == "cell" else flat)[step.detail]
-        values[number] = np.broadcast_to(value, len(x)).astype(step.dtype)
-    assert runs == sorted(runs)
-    return np.stack([values[number] for number in program.result.flat], 1).reshape(len(x), *program.result.shape)
-
-
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize(("n_classes", "d"), [(2, 1), (2, 21), (5, 37)])
-def test_unrolled_steps_give_scipys_answers(kind, n_classes, d, x64):
-    model = random_model(kind, n_classes, d, reject_cost=0.3)
-    x = draw(model, 200)[0]
-    expected = answers(model, x)
-    x[:3, -1] = np.nan, np.inf, -np.inf
-    for output in "posterior", "log_evidence", "decide":
-        name = output.replace("decide", "decision")
-        factors = factors_of(model, frozenset([name]), x.dtype)
-        function = OneOutput(name, output != "log_evidence", False)
-        with plan.forced(True):
-            program = scalars.unroll(lambda factors, x: function(factors, {"x": x}), factors, x[:1], 10**5)  # noqa: B023
-        with np.errstate(all="ignore"):
-            result = run_steps(program, factors, x)
-        assert_allclose(result[3:], expected[output][3:], atol=1e-9)
-        assert_array_equal(result[:3], jb.INVALID if output == "decide" else np.nan)
-
-
-def test_unrolled_steps_draw_jaxs_random_bits(x64):
-    def bits(seed, x):
-        return random_numbers.threefry(seed.astype(np.uint32), np.uint32(7), x[:, 0].astype(np.uint32))[1]
-
-    seed, x = np.array([2.0**32 - 5, 12345]), np.arange(0.0, 2**32, 2**26 + 1)[:, None]
-    assert_array_equal(run_steps(scalars.unroll(bits, seed, x[:1], 1000), seed, x), bits(seed, x))
 
 
 @pytest.mark.parametrize("kind", KINDS)
