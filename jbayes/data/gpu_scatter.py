@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jbayes.arrays import divide, matmul
 from jbayes.data.columns import UNLABELLED
-from jbayes.data.scatter import ClassSums, class_sums, scatter_about, traced_sums
+from jbayes.data.scatter import ClassSums, scatter_about, traced_sums
 
 _TILE_ROWS = (16, 2048)
 # A thread can keep the products of so many features in its registers, which spares writing out the deviations.
@@ -82,6 +82,28 @@ def _tile_scatters(x: Array, tiles: _Tiles, shares: Array) -> tuple[Array, Array
     return pivots[:, 0] + offsets, products - counts[..., None] * (offsets[:, None] * offsets[..., None])
 
 
+def _merged(members: Array, owners: Array, counts: Array, means: Array, scatters: Array) -> tuple[Array, ...]:
+    """The classes' counts, means and scatters from their tiles': the scatter within those, and that of their means."""
+
+    def by_class(values: Array) -> Array:
+        return matmul(members, values.reshape(len(values), -1)).reshape(-1, *values.shape[1:])
+
+    def about(origins: Array) -> tuple[Array, Array]:
+        steps = jnp.where(counts > 0, means - origins[owners], 0)
+        return steps, divide(by_class(counts * steps), totals)
+
+    def products(steps: Array, weights: Array) -> Array:
+        return weights * steps**2 if scatters.ndim == 2 else weights[..., None] * (steps[:, None] * steps[..., None])
+
+    totals, numbers = by_class(counts), lax.broadcasted_iota(np.int32, counts.shape, 0)
+    # Measured from one of its tiles, a constant column has exactly no scatter.
+    last = jnp.zeros(totals.shape, np.int32).at[owners].max(jnp.where(counts > 0, numbers, 0))
+    pivots = jnp.where(totals > 0, jnp.take_along_axis(means, last, 0), 0)
+    steps, offsets = about(origins := pivots + about(pivots)[1])
+    scatter = by_class(scatters + products(steps, counts)) - products(offsets, totals)
+    return jnp.broadcast_to(totals, origins.shape), origins + offsets, scatter
+
+
 @functools.partial(jax.jit, static_argnums=(3, 4, 5))
 def gpu_sums(
     x: Array, codes: Array, weights: Array | None, n_classes: int, diagonal: bool, pooled: bool = False
@@ -102,14 +124,10 @@ def gpu_sums(
         measured, means, scatters = parts.feature_counts[:, 0], parts.means[:, 0], parts.scatter[:, 0]
     else:
         measured, (means, scatters) = counts[:, None], _tile_scatters(x, tiles, shares)
-    # A class's scatter is that within its tiles, and that of their means.
     members = (tiles.owners == np.arange(n_classes)[:, None]).astype(np.float64)
-    measured, means, between = jax.vmap(lambda own: class_sums(jnp, means, own[:, None] * measured, squares_only))(
-        members
-    )
-    within = matmul(members, scatters.reshape(len(scatters), -1)).reshape(between.shape)
+    measured, means, scatters = _merged(members, tiles.owners, measured, means, scatters)
     total = scatter_about(x, means[codes], used * (np.float64(1) if weights is None else weights)) if pooled else None
     means += jnp.where((labelled & jnp.isinf(x).any(1)).any(), jnp.nan, 0)
     totals = (members * counts).sum(1), (members * (shares**2).sum(1)).sum(1)
     left_out = (labelled & ~used).sum(), (counted & ~labelled).sum()
-    return ClassSums(*totals, measured, means, within + between, *left_out, total)
+    return ClassSums(*totals, measured, means, scatters, *left_out, total)

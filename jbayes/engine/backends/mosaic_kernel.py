@@ -197,8 +197,8 @@ def _emit(program: Unrolled, parameters: Iterator[Any], window: Callable[[int], 
 
 def _operation(step: Step, given: np.dtype) -> Callable[..., Any]:
     name, floats = step.name, given.kind == "f"
-    if given.kind == "u" and name in ("lt", "le", "gt", "ge", "max", "min"):
-        raise NotImplementedError(f"{name} of unsigned integers")
+    if given.kind in "ub" and name in ("lt", "le", "gt", "ge", "max", "min"):
+        raise NotImplementedError(f"{name} of unsigned integers or booleans")
     if name in _COMPARISONS:
         if floats:
             return functools.partial(arith.cmpf, arith.CmpFPredicate[_COMPARISONS[name][0]])
@@ -206,7 +206,7 @@ def _operation(step: Step, given: np.dtype) -> Callable[..., Any]:
     if name == "convert":
         return functools.partial(_CONVERSIONS[given.kind + step.dtype.kind], _type(step.dtype))
     if name == "not":
-        return lambda x: arith.xori(x, mosaic.c(1, x.type))
+        return lambda x: arith.xori(x, mosaic.c(1 if given.kind == "b" else -1, x.type))
     if name == "is_finite":
         return lambda x: arith.cmpf(arith.CmpFPredicate.OLT, functions.absf(x), mosaic.c(math.inf, x.type))
     if floats and name in _CONTRACTED:

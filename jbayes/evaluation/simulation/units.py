@@ -83,14 +83,15 @@ class _Job:
 
     def __init__(self, experiment: Experiment, key: Array, n: int) -> None:
         self._inputs, self._n, self._most = replicated((experiment, key)), n, unit_rows(experiment)
-        self._fusable = is_fusable(experiment)
+        self._fusable, self._narrow = is_fusable(experiment), experiment.sources.n_features <= _WIDE_FEATURES
         sums = jax.tree.leaves(in_float64(lambda: _no_sums.eval_shape(experiment)))
         self._sums_bytes = sum(each.size * each.dtype.itemsize for each in sums)
         self._unit_bytes = unit_bytes(experiment, self._most) + self._sums_bytes
 
     def step_units(self) -> int:
         # A fused kernel is so quick that sharing out each unit's rows would take longer, unless many do it together.
-        each = min(self._unit_bytes, _FUSED_UNIT_BYTES) if self._fusable else self._unit_bytes
+        # Wide rows never get that kernel, and even one tile for each of many units might not fit.
+        each = min(self._unit_bytes, _FUSED_UNIT_BYTES) if self._fusable and self._narrow else self._unit_bytes
         return int(np.clip(_room() // each, 1, _MOST_STEP_UNITS)) if plan.for_gpu() else 1
 
     def steps(self, most: int) -> int:
