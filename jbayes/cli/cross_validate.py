@@ -17,7 +17,7 @@ from jbayes.cli.options import (
     WeightColumn,
     split_list,
 )
-from jbayes.cli.terminal import say
+from jbayes.cli.terminal import note, say
 
 
 @dataclass
@@ -55,7 +55,9 @@ def cross_validate(
 
     from jbayes.cli.evaluate import print_evaluation
     from jbayes.data.columns import labels_at
+    from jbayes.data.files.paths import refuse_inside
     from jbayes.data.formats.writers import table_suffix, write_tables
+    from jbayes.data.raster.opening import holds_images
     from jbayes.data.schema import Schema
     from jbayes.decision.row_policy import apply_policy, with_policy_columns
     from jbayes.fitting.held_out import BOOTSTRAP, LEAVE_ONE_OUT, Trial, Validator
@@ -65,13 +67,18 @@ def cross_validate(
         raise ValueError(f"--folds is {folds!r}, but must be 2 or more, {LEAVE_ONE_OUT} or {BOOTSTRAP}")
     trial = Trial(fitting.fitter(), {}, policy.read())
     schema = Schema.of(split_list(features) or None, None, trial.fitter.needs.categorical)
-    schema = with_policy_columns(replace(schema, kept=(groups,) if groups else ()), trial.policy)
-    if out.output is not None:
-        table_suffix(out.output)
+    schema = schema if groups is None else replace(schema, kept=(groups,), grouped=True)
     with reading.inputs(data, label, weights) as inputs:
-        batch = all_rows(inputs, schema)
-    group_values = next(iter(batch.kept.values()), None)
-    validator = Validator(batch, int(folds) if folds.isdecimal() else folds, repeats, fold_seed, group_values)
+        if out.output is not None:
+            table_suffix(out.output)
+            refuse_inside(out.output, inputs.files, None)
+        batch = all_rows(inputs, with_policy_columns(schema, trial.policy))
+    if holds_images(inputs) and groups is None:
+        note(
+            "neighbouring pixels are alike, and these folds split them, so the error on other ground may be many "
+            "times higher: to hold out whole patches, give an image of patch numbers as --groups"
+        )
+    validator = Validator(batch, int(folds) if folds.isdecimal() else folds, repeats, fold_seed)
     (report,) = validator.run([trial])
     if out.output is not None and report.posterior is not None:
         columns = {f"posterior_{name}": own for name, own in zip(batch.classes, report.posterior.T, strict=True)}

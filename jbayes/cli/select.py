@@ -101,6 +101,8 @@ def select(
             source = file_summary(inputs, needs, split_list(features)).moments
             if source.n_incomplete:
                 source, lists = _without_scarce(inputs, source, lists)
+        if not source.classes:
+            raise ValueError("there are no labelled rows to choose features on")
         _note_rows(source)
     count = len(source.features) if source.features else source.n_features
     include, exclude, *groups = (feature_indices(each, source.features, count) for each in lists)

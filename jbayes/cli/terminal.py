@@ -56,7 +56,7 @@ def with_flags(message: str) -> str:
 
     def flag(match: re.Match[str]) -> str:
         name, value = match[1].replace("_", "-"), match[2].strip("'\"")
-        value = re.sub(r"^{(\w+): (?:None|(\w+))}$", r"\1=\2", value)
+        value = re.sub(r"^{(-?\w+): (?:None|(-?\w+))}$", r"\1=\2", value)
         return {"True": f"--{name}", "False": f"--no-{name}"}.get(value, f"--{name} {value}".strip())
 
     return _ARGUMENT.sub(flag, message)

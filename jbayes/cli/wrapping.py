@@ -14,7 +14,7 @@ from jbayes.cli.options import OutputFile, Reading
 from jbayes.cli.startup import load_library
 from jbayes.cli.terminal import say
 from jbayes.support.atomic import refuse_existing, refuse_input
-from jbayes.support.stores import as_path
+from jbayes.support.stores import as_path, ends_in_slash
 
 _PATHS_AS_TEXT: dict[Any, Any] = {
     Path: str,
@@ -42,16 +42,19 @@ def wrapped(command: Callable[..., None], on_device: bool) -> Callable[..., None
         flat |= {**fields[name], **more[name]} if name in groups else {name: own[name]}
     flat |= _optional({"device": _Device} if on_device else {})
     paths = {name: text for name, each in flat.items() if (text := _path_as_text(each))}
+    writes_file = any(issubclass(group, OutputFile) for group in groups.values())
 
     @functools.wraps(command)
     def run(**given: Any) -> None:
         if given.get("output") == "-":
             raise ValueError("-o is -, but results are not written to stdout: name a file")
+        if writes_file and ends_in_slash(given["output"] or ""):
+            raise ValueError(f"-o is the folder {given['output']}, but this command writes one file: name it")
         found = {name: _as_paths(given[name]) for name in paths if given[name] is not None}
         given |= {name: each[0] if isinstance(given[name], str) else each for name, each in found.items()}
         if command.__name__ != "examples":
             load_library(found.get("data", []))
-        if any(issubclass(group, OutputFile) for group in groups.values()) and "output" in found:
+        if writes_file and "output" in found:
             _check_output(given, {name: each for name, each in found.items() if name != "output"})
         for name, group in groups.items():
             given[name] = group(**{key: given.pop(key) for key in fields[name]})

@@ -160,6 +160,8 @@ def _distinct(y: Any, name: str, limit: Limit | None) -> tuple[list[Any], np.nda
         column = column.cast(pa.string())
     if pa.types.is_decimal(column.type):
         column = column.cast(pa.float64() if column.type.scale > 0 else pa.int64())
+    if pa.types.is_nested(getattr(column.type, "storage_type", column.type)):
+        raise ValueError(f"{name} must hold numbers, text or booleans, not {column.type}")
     values, positions = _hashed(column)
     if limit is not None:
         limit.check(len(values), f"{name} has at least")
@@ -202,7 +204,7 @@ def labels_at(labels: Sequence[Label | None], indices: np.ndarray, dictionary: b
 
 def without_codes(column: pa.ChunkedArray, codes: Sequence[str]) -> pa.ChunkedArray:
     """Nulls in place of the codes for a missing cell. A number matches by value, however it is written or stored."""
-    if not codes:
+    if not codes or pa.types.is_temporal(column.type):
         return column
     column, values = arrow_column(column, "the column"), {*_numbers_among(codes)}
     if is_categorical(column.type):

@@ -46,7 +46,6 @@ class Frame(Header):
         self._number_types = {kind: self._table.number_type(kind) for kind in set(self._table.kinds)}
         self._columns: dict[int, Any] = {}
         self._matrices: dict[int, np.ndarray] = {}
-        self._last_blocks: dict[Any, tuple[list[int], int, Any]] = {}
 
     def column(self, name: str) -> Any:
         return self._column(self.positions([name])[0])
@@ -101,22 +100,14 @@ class Frame(Header):
             rows[:, indices] = block
         return rows
 
-    def _blocks(self, positions: Sequence[int], n_rows: int) -> list[tuple[Sequence[int], np.ndarray]]:
+    def _blocks(self, positions: Sequence[int], n_rows: int) -> list[tuple[list[int], np.ndarray]]:
         """The first rows of the columns that the library can read together, each with their indices in `positions`."""
-        groups: dict[Any, Any] = defaultdict(list)
-        if len(self._number_types) == 1 and positions:
-            groups[self._table.kinds[0]] = range(len(positions))
-        else:
-            for index, at in enumerate(positions):
-                groups[self._table.kinds[at]].append(index)
-        blocks = []
+        groups, kinds, blocks = defaultdict(list), self._table.kinds, []
+        for index, at in enumerate(positions):
+            groups[kinds[at]].append(index)
         for kind, indices in groups.items():
             if n_rows and (dtype := self._number_types[kind]) is not None:
-                own = list(positions) if len(groups) == 1 else [positions[index] for index in indices]
-                # A fit asks twice: to screen the columns, and to read them.
-                if (last := self._last_blocks.get(kind)) is None or last[:2] != (own, n_rows):
-                    last = self._last_blocks[kind] = own, n_rows, self._table.block(own, n_rows, dtype)
-                blocks.append((indices, last[2]))
+                blocks.append((indices, self._table.block([positions[index] for index in indices], n_rows, dtype)))
         return [(indices, block) for indices, block in blocks if block is not None]
 
     def _with_lists(self, positions: Sequence[int]) -> Rows:

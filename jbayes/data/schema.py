@@ -19,10 +19,12 @@ class Schema:
         levels: a model's, one entry for each feature; None if the model is yet to be fitted.
         categorical: if so, True for all features, False for none, or those to add to the ones that are not numbers.
         key, amounts, kept: the other columns to read: one of labels, some of numbers, and some as they are.
+        grouped: whether the one kept column names each row's group, and so is read from a file as labels are.
         max_missing: the share of rows that may lack one of a model's features; None for the default rule.
         screened: whether codes for missing values have been looked for already.
         ignored: the indices of a model's features that any row may lack.
         missing_shares: the share of a model's training rows that lacked each feature, if it is known.
+        codes: a model's number for each class in an image of labels, if it has them.
     """
 
     features: tuple[str, ...] | None = None
@@ -36,6 +38,8 @@ class Schema:
     screened: bool = False
     ignored: tuple[int, ...] = ()
     missing_shares: np.ndarray | None = None
+    codes: tuple[int, ...] | None = None
+    grouped: bool = False
 
     def __post_init__(self) -> None:
         if (share := self.max_missing) is not None and not (isinstance(share, numbers.Real) and 0 <= share <= 1):

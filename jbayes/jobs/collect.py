@@ -10,10 +10,11 @@ import numpy as np
 import pyarrow as pa
 
 from jbayes.data.batch import Batch, Job, concatenate, sorted_labels
-from jbayes.data.columns import UNLABELLED, arrow_column
+from jbayes.data.columns import UNLABELLED, arrow_column, number_column
 from jbayes.data.files.inputs import Inputs
 from jbayes.data.files.scan import scan
 from jbayes.data.schema import Schema
+from jbayes.fitting.groups import with_groups
 from jbayes.jobs.fit import as_whole_numbers
 
 
@@ -22,7 +23,7 @@ class _Reading(Job[Batch]):
     schema: Schema
 
     def run(self, batch: Batch) -> Batch:
-        return batch
+        return with_groups(batch, *batch.kept.values()) if self.schema.grouped else batch
 
 
 def usable_rows(inputs: Inputs, schema: Schema, most: int | None = None, seed: int = 0) -> Batch:
@@ -47,7 +48,7 @@ def usable_rows(inputs: Inputs, schema: Schema, most: int | None = None, seed: i
 
 
 def all_rows(inputs: Inputs, schema: Schema) -> Batch:
-    """Every row in order, with its kept columns and those of a policy. Labels are typed as for a fit."""
+    """Every row in order, with its group and the columns of a policy. Labels are typed as for a fit."""
     with closing(scan(inputs, _Reading(schema))) as outcomes:
         found = [(inputs.has_text_labels(table), outcome.result) for table, outcome in outcomes]
     texts = list({label for is_text, batch in found if is_text for label in batch.classes})
@@ -56,8 +57,10 @@ def all_rows(inputs: Inputs, schema: Schema) -> Batch:
     return dataclasses.replace(
         concatenate(batches),
         key=None if schema.key is None else _joined([batch.key for batch in batches]),
-        amounts=_joined_by_name([batch.amounts for batch in batches]),
-        kept=_joined_by_name([batch.kept for batch in batches]),
+        amounts={
+            name: np.concatenate([number_column(each.amounts[name], name) for each in batches])
+            for name in schema.amounts
+        },
     )
 
 
@@ -67,10 +70,7 @@ def _relabelled(batch: Batch, names: dict[Any, Any]) -> Batch:
 
 
 def _joined(columns: Sequence[Any]) -> pa.ChunkedArray:
-    pieces = [pa.table({"": arrow_column(column, "a column")}) for column in columns]
-    return pa.concat_tables(pieces, promote_options="permissive").column(0)
-
-
-def _joined_by_name(tables: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """Files may spell a name differently, so the first one's is taken."""
-    return dict(zip(tables[0], map(_joined, zip(*map(dict.values, tables), strict=True)), strict=True))
+    """Pieces of several types are joined as text, which a policy matches by value."""
+    pieces = [arrow_column(column, "the policy's column") for column in columns]
+    kind = pieces[0].type if len({piece.type for piece in pieces}) == 1 else pa.large_string()
+    return pa.chunked_array([chunk for piece in pieces for chunk in piece.cast(kind).chunks], kind)

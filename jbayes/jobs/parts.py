@@ -1,7 +1,6 @@
 """The parts of an output while they wait for the others. Each has a receipt, which is written after it."""
 
 import itertools
-import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -52,12 +51,7 @@ class Parts:
         if not (self.folder / JOB).is_file():
             raise ValueError(f"{self.folder} is gone, or a worker cannot see it: all need it at the same path")
         size = write_encoded([encoded], part := self.path(place.segment, place.batch), self._metadata)
-        receipt = {"place": place, "counts": counts, "missing": missing, "size": size}
-        if is_remote(part):
-            write_json(part.with_suffix(".json"), receipt)
-        else:
-            # A receipt that a crash cuts short reads as absent, so it need not wait for the disk.
-            part.with_suffix(".json").write_text(json.dumps(receipt))
+        write_json(part.with_suffix(".json"), {"place": place, "counts": counts, "missing": missing, "size": size})
         return Outcome(place, Scored(*counts), missing)
 
     def recall(self, segments: Sequence[int]) -> list[list[Outcome]]:

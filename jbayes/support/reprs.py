@@ -26,7 +26,7 @@ def brief(kind: Kind) -> Kind:
 
 def _shown(value: Any) -> str:
     if getattr(value, "_fields", None) == ("value", "stderr", "low", "high"):
-        spread = f" ± {_shown(value.stderr)}" if getattr(value.value, "shape", ()) == () else ""
+        spread = f" ({_shown(value.low)} to {_shown(value.high)})" if getattr(value.value, "shape", ()) == () else ""
         return _shown(value.value) + spread
     if isinstance(value, np.ndarray | np.generic | jax.Array) and not isinstance(value, jax.core.Tracer):
         value = value.tolist() if value.size <= MOST_ITEMS else value

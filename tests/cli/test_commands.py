@@ -91,7 +91,19 @@ def test_outputs_never_destroy_a_file(cli):
     assert "is an input" in cli("score", FISH, "a.csv", "-o", "link.csv", "--overwrite", status=2).err
     assert "no such file" in cli("score", FISH, "a.csv", "b.csv", "-o", "old.csv", "--overwrite", status=2).err
     assert "stdout" in cli("score", FISH, "a.csv", "-o", "-", status=2).err
+    assert "writes one file" in cli("project", FISH, "-k", 1, "-o", "models/", status=2).err
     assert (Path("old.csv").read_text(), Path("a.csv").read_text()) == ("precious", "lightness\n3\n")
+
+
+@pytest.mark.parametrize("command", ["select -k 1"])
+def test_a_header_alone_is_no_data(cli, command):
+    Path("a.csv").write_text("a,b,y\n")
+    assert cli(*command.split(), "a.csv", "--label", "y", status=2).err.startswith("jbayes: there are no labelled rows")
+
+
+def test_held_out_posteriors_do_not_join_their_input(cli):
+    cli("sample", FISH, "-n", 50, "--seed", 1, "-o", "in/a.csv")
+    assert "read as part of in" in cli("cross-validate", "in", "--label", "label", "-o", "in/b.csv", status=2).err
 
 
 @pytest.mark.parametrize("data", ["in", "in/*.csv"])

@@ -59,6 +59,16 @@ def test_a_sheet_of_notes_is_no_table():
         )
         ROWS.to_excel(book, sheet_name="fish", index=False)
     assert_allclose(jb.fit_files("a.xlsx", "y", "lda").density.means, MEANS)
+    with pd.ExcelWriter("b.xlsx") as book:
+        pd.Series(ROWS.to_csv().splitlines()).to_excel(book, sheet_name="pasted", index=False, header=False)
+        ROWS[:6].to_excel(book, sheet_name="excerpt", index=False)
+    with pytest.raises(ValueError, match="sheets 'pasted', 'excerpt'"):
+        jb.fit_files("b.xlsx", "y", "lda")
+
+
+def test_intervals_that_arrow_holds_are_refused_as_labels():
+    with pytest.raises(ValueError, match="must hold numbers, text or booleans"):
+        jb.fit(X, pa.array(pd.cut(ROWS.a, 2)), "lda")
 
 
 def test_what_is_ambiguous_or_not_read_is_named():

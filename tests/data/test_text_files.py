@@ -89,6 +89,7 @@ def test_label_by_position(cli, name, content, options):
         *(((CLEAN + row).replace(",", " "), "line 8 has 2 cell") for row in ("1,,Yes\n", ",2,Yes\n", "1,2,")),
         ("Title\n" + CLEAN.replace("35.5", "heavy"), "line 7, column 'mass': 'heavy' is not a number"),
         (CLEAN.replace("20.25,007", '20.25,"007'), "line 2 has a misplaced quote"),
+        *((CLEAN + '1,2,"Ye' + end, "line 8 has a misplaced quote") for end in ("", "\n")),
         ("a;b;kind\n1,234;2;x\n5,678;3;y\n", "'1,234' could mark decimals or thousands"),
         ("a;b;kind\n1,5;2;x\n1.234;3;y\n", "line 3, column 'a': '1.234'"),
         (BODY.replace("1.5", "oops"), "--header or --no-header"),

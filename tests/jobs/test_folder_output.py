@@ -63,6 +63,17 @@ def test_a_full_disk_is_resumed(cli, fill_disk):
     check_output(report)
 
 
+def test_what_a_power_cut_leaves_of_receipts_loses_and_repeats_no_row(cli, fill_disk):
+    fill_disk()
+    empty, zeroed, cut, orphaned = sorted(Path("out").glob("*/part*.json"))[:4]
+    for path, content in (empty, b""), (zeroed, bytes(100)), (cut, cut.read_bytes()[:-1]):
+        path.write_bytes(content)
+    orphaned.with_suffix(".parquet").unlink()
+    report = cli(*COMMAND).json
+    assert report["n_resumed"] > 0
+    check_output(report)
+
+
 def test_a_killed_process_is_resumed(cli, small_batches):
     script = f"""
 import os, sys

@@ -9,7 +9,8 @@ from jbayes.studies.kinds import StudyResults
 
 def test_a_report_reads_at_a_glance(fish):
     report = jb.evaluate(fish, [[1.0], [1.0], [1.0], [9.0]], ["salmon", "salmon", "sea bass", "sea bass"])
-    assert repr(report).startswith("Evaluation(error=0.25 ± 0.2165, risk=0.5 ± 0.433, action_rates=[0.75, 0.25, 0], ")
+    assert repr(report).startswith("Evaluation(error=0.25 (0.006309 to 0.8059), risk=0.5 (0.01262 to 1.612), ")
+    assert ", action_rates=[0.75, 0.25, 0], " in repr(report)
     assert repr(report.error) == "Estimate(value=0.25, stderr=0.2165, low=0.006309, high=0.8059)"
     assert repr(jb.Tuned(fish, {}, [({}, report)])).endswith("trials=<1 items>)")
 

@@ -120,7 +120,7 @@ class Plan:
             return column.cast(pa.float64()) if self.widen and column is not None and column.type in _NARROW else column
 
         def kept(name: str) -> Any:
-            column = read(own.kept[name], source.values)
+            column = read(own.kept[name], labels_in if self.schema.grouped else source.values)
             return column.cast(self.kept_types[name]) if name in self.kept_types else column
 
         def lists(position: int) -> np.ndarray:

@@ -238,14 +238,11 @@ def _first_filled(column: Sequence[str], options: TextOptions) -> list[str]:
 
 def _number_share(column: Sequence[str], options: TextOptions) -> float:
     """The share of a column's first filled cells that are numbers; NaN if none is filled."""
-    cells = _first_filled(column, options)
+    if not (cells := _first_filled(column, options)):
+        return float("nan")
     if _PLAIN_NUMBERS.fullmatch("\0".join([*cells, ""])):
         return 1.0
-    return (
-        sum(n for cell, n in Counter(cells).items() if _SHOWN_NUMBER.fullmatch(cell)) / len(cells)
-        if cells
-        else float("nan")
-    )
+    return sum(n for cell, n in Counter(cells).items() if _SHOWN_NUMBER.fullmatch(cell)) / len(cells)
 
 
 def _telling_comma(column: Sequence[str]) -> str | None:

@@ -94,12 +94,11 @@ class TextSource(Source):
         return offset + len(passed) + 1 if widths == {width} else None
 
     def read(self, segment: Segment, wanted: Wanted) -> Iterator[pa.Table]:
-        where = segment.where
-        if (clean := self._read_clean(segment, wanted)) is not None:
-            yield clean
-            return
-        last, n_rows = None, 0
+        where, last, n_rows = segment.where, None, 0
         with self._numbering(where):
+            if (clean := self._read_clean(segment, wanted)) is not None:
+                yield clean
+                return
             blocks = self._aligned_blocks(where) if self._is_aligned else self._delimited_blocks(where, wanted.on_blank)
             for block in self._without_gaps(blocks, where, wanted.on_blank):
                 last, n_rows = block if len(block) else last, n_rows + len(block)
@@ -145,9 +144,15 @@ class TextSource(Source):
             text = file.read(len(where))
         # Only a quote or an escape can hide a line break, and looking for them takes a fifth of the time.
         quoted = any(each.encode() in text for each in dialect.quoting if each)
-        text = _singly_spaced(text, quoted) if self._is_aligned else text
-        if text is None or (where.stop == self._size and may_be_totals(self._last_row(text))):
+        if (text := _singly_spaced(text, quoted) if self._is_aligned else text) is None:
             return None
+        if where.stop == self._size:
+            line = text[max(text.rfind(end, 0, -2) for end in (b"\n", b"\r")) + 1 :].decode(errors="replace")
+            if line.count(dialect.quoting.mark) % 2:
+                # Arrow would close a quote that a file cut short leaves open.
+                self._check_rows(where)
+            if may_be_totals(cell.strip("\"' ") for cell in line.strip().split(dialect.delimiter)):
+                return None
         names, (read, parse) = position_names(dialect.width), self._csv_options(where)
         parse.newlines_in_values = quoted
         convert = pyarrow.csv.ConvertOptions(
@@ -162,10 +167,6 @@ class TextSource(Source):
             return None
         spans_lines = quoted and text.count(b"\n") + (not text.endswith(b"\n")) != read.skip_rows + len(table)
         return None if spans_lines or _blank_rows(table).any() else table
-
-    def _last_row(self, text: bytes) -> list[str]:
-        line = text[max(text.rfind(end, 0, -2) for end in (b"\n", b"\r")) + 1 :].decode(errors="replace")
-        return [cell.strip("\"' ") for cell in line.strip().split(self._dialect.delimiter)]
 
     def labels(self, column: pa.ChunkedArray) -> pa.ChunkedArray:
         return text_labels(column, self._options.missing)

@@ -28,7 +28,9 @@ def _converted(path: Path, stamp: object) -> bytes:
             sheets = {name: rows for name, rows in zip(book.sheet_names, cells, strict=True) if rows}
     except CalamineError as error:
         raise ValueError(f"it cannot be read as a workbook ({error})") from None
-    sheets = {name: rows for name, rows in sheets.items() if not _is_note(rows)} or sheets
+    # The longest sheet is no note: it may be text that was pasted without being split into columns.
+    longest = max(map(len, sheets.values()), default=0)
+    sheets = {name: rows for name, rows in sheets.items() if len(rows) == longest or not _is_note(rows)}
     if len(sheets) > 1:
         raise ValueError(f"it has cells on the sheets {listing(list(sheets))}: save the one with the data by itself")
     text = io.StringIO()

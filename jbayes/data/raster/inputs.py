@@ -94,7 +94,7 @@ class ImageInputs(Inputs):
             raise ValueError(f"band {listing(clash)} cannot be a feature and also a label, weight or ignored")
         if self.label and self._labels is None:
             classes = None if schema.levels is None else schema.classes
-            self._labels = Labels.of(uses[self.label[0]], self.relabel, classes)
+            self._labels = Labels.of(uses[self.label[0]], self.relabel, classes, schema.codes)
         self.plan = plan = ImagePlan(
             scene.first,
             schema,
