@@ -42,7 +42,7 @@ class UniformSample:
         if batch.weights is None:
             # Each row has the same chance here too, and the time does not grow with their number.
             rows, stride = spread_rows(count, most)
-            drawn = _on_host(batch.take(rows))
+            drawn = _on_host(batch.take(slice(None) if stride == 1 and isinstance(batch.numbers, SparseRows) else rows))
             if not labelled or drawn.usable().all():
                 return UniformSample(((drawn, None),), most, count, 1 / stride)
         batch = _on_host(batch)
@@ -81,8 +81,10 @@ class UniformSample:
             dataclasses.replace(own, levels=own.levels or levels).rows if own.categories else own.numbers
             for own in batches
         ]
-        if all(isinstance(own, SparseRows) for own in parts):
-            x: Any = SparseRows(scipy.sparse.vstack([own.matrix for own in parts]))  # type: ignore[union-attr]
+        if len(parts) == 1 and isinstance(parts[0], SparseRows | np.ndarray):
+            x: Any = parts[0]
+        elif all(isinstance(own, SparseRows) for own in parts):
+            x = SparseRows(scipy.sparse.vstack([own.matrix for own in parts]))  # type: ignore[union-attr]
         else:
             x = np.concatenate([own[:] for own in parts])
         if all(own.weights is None for own in batches):

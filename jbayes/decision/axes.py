@@ -29,17 +29,11 @@ class Axes(NamedTuple):
         return model.derived("axes", lambda: _axes(model))
 
     def of_array(self, x: Any, observed: Any = None) -> AnyArray:
-        return _places(compute(self.odds, "log_posterior", x, observed))
+        return compute(self.odds, "places", x, observed)
 
     def of_batch(self, batch: Batch) -> np.ndarray:
         """NaN is a feature that was not measured."""
-        found = compute_on_host(self.odds, frozenset(["log_posterior"]), {"x": batch.rows}, missing=True)
-        return _places(found["log_posterior"])
-
-
-def _places(logs: AnyArray) -> AnyArray:
-    k = logs.shape[-1] // 2
-    return (logs[..., :k] - logs[..., k:]) / 2
+        return compute_on_host(self.odds, frozenset(["places"]), {"x": batch.rows}, missing=True)["places"]
 
 
 def _axes(model: Model) -> Axes:

@@ -15,6 +15,7 @@ from jbayes.data.missing import read_missing_shares
 from jbayes.decision.arguments import compute
 from jbayes.decision.axes import Axes
 from jbayes.decision.model import Model
+from jbayes.decision.outputs import UNROUNDED
 from jbayes.decision.policy import (
     REJECT,
     read_calibration,
@@ -240,12 +241,13 @@ class Classifier(Model):
             For each row, an int32 index into `actions`, or `INVALID`.
 
         Raises:
-            ValueError: when there is an outlier level but no action "reject", or the density has no `typicality`.
+            ValueError: when there is an outlier level but no action "reject", or the density has no `typicality`;
+                or when the level is above 0.999 and `x` is a float32 JAX array.
         """
         decision = compute(self, "decision", x, observed, priors, loss, log_priors)
         if (outlier_level := self.outlier_level if outlier_level is None else outlier_level) is None:
             return decision
-        return reject_outliers(decision, self.typicality(x, observed=observed), outlier_level, self.actions)
+        return reject_outliers(decision, compute(self, UNROUNDED, x, observed), outlier_level, self.actions)
 
     def feature_evidence(self, x: Any, *, observed: Any = None) -> Float[AnyArray, "... C d"]:
         """What each feature adds to the log-likelihood of the others, `log p(x_i | the other features, j)`.

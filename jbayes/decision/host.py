@@ -60,7 +60,7 @@ def compute_on_host(
 
     def run_chunk(span: slice) -> None:
         computed = first(inputs, span, results)
-        if not (unmasked or missing) or not computed["doubtful"].any():
+        if not (unmasked or missing) or not np.count_nonzero(computed["doubtful"]):
             return
         doubtful = span.start + np.flatnonzero(computed["doubtful"])
         picked = {name: take_rows(rows, doubtful) for name, rows in inputs.items()}

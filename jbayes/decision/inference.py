@@ -9,7 +9,7 @@ from jaxtyping import Array
 
 from jbayes.arrays import FLOAT32, AnyArray, cast, lift, safe_log
 from jbayes.decision.model import Model
-from jbayes.decision.outputs import OUTPUTS, Posterior, any_needs
+from jbayes.decision.outputs import OUTPUTS, UNROUNDED, Posterior, any_needs
 from jbayes.decision.policy import incomplete_share
 from jbayes.decision.precision import doubtful_rows
 from jbayes.decision.reasons import Explanation
@@ -119,8 +119,10 @@ class Inference:
         if "terms" in tile and factors.rule is not None:
             factors = factors._replace(rule=factors.rule.plus(tile["terms"].T, self.places))
         results = (self._unmasked if self.unmasked else self._masked)(factors, tile["x"])
-        results = {name: result.T for name, result in results.items()}
-        return results if self.dtype is None else cast(results, self.dtype)
+        return {
+            name: result.T if self.dtype is None or name == UNROUNDED else cast(result.T, self.dtype)
+            for name, result in results.items()
+        }
 
     def _formulas(self, posterior: Posterior, factors: Factors, cells: tuple[Array, Any]) -> dict[str, Array]:
         if factors.evidence is not None:

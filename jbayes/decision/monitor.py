@@ -142,6 +142,7 @@ class Monitor:
         x = rows.take(chosen).matrix.toarray() if isinstance(rows, SparseRows) else rows[chosen]
         return np.append([count, len(x) * stride, len(x) * stride**2], self._binning.count(x) * stride)
 
+    @np.errstate(over="ignore")
     def tally_all(self, batch: Batch) -> np.ndarray:
         """Of every row, by its weight."""
         binning, weights, rows = self._binning, batch.weights, batch.rows
@@ -182,7 +183,9 @@ class Monitor:
         if model.profile is None:
             return None
         n_rows, total, squares = map(float, tally[:3])
-        names, n = tuple(model.schema.feature_names), total and total**2 / squares
+        if total and not 0 < squares < np.inf:
+            raise ValueError("the squares of the weights are beyond the range of float64: rescale the weights")
+        names, n = tuple(model.schema.feature_names), total and total / squares * total
         psi, p_value = np.full((2, model.n_features), np.nan)
         moved, changes = [], {}
         if own is not None and total and len(used):
@@ -195,10 +198,11 @@ class Monitor:
             moved, levels = [names[at] for at in order if plain[at]], model.family.levels
             for at in order[: _MOST_TOLD if tells_all else min(len(moved), _MOST_TOLD)]:
                 changes[names[at]] = largest_change(own.marks[at], own.shares[at], new[at], levels[at])
-        actions = self._actions(action_counts, n)
+        actions = self._actions(action_counts, total and n / total)
         return Drift(int(n_rows), tuple(moved), names, psi, p_value, changes, model.actions, *actions)
 
-    def _actions(self, counts: Any, n: float) -> tuple[np.ndarray | None, np.ndarray | None, float, bool]:
+    def _actions(self, counts: Any, worth: float) -> tuple[np.ndarray | None, np.ndarray | None, float, bool]:
+        """A unit of the counts is `worth` so many independent rows."""
         model = self._model
         if counts is None or not (total := np.sum(counts)):
             return None, None, np.nan, False
@@ -207,7 +211,7 @@ class Monitor:
             return new, None, np.nan, False
         check_sizes(None, groups, model.n_classes, model.n_features)
         old = action_shares(model, groups)
-        compared = old, groups.n or len(groups.shares), new, min(n, total) if total >= 1 else n
+        compared = old, groups.n or len(groups.shares), new, worth * total
         psi = float(_stability(*compared))
         return new, old, psi, bool(groups.n and psi >= LEAST_PSI and _p_value(*compared) < LEVEL)
 

@@ -14,6 +14,9 @@ from jbayes.decision.rule import INVALID
 from jbayes.engine.primitives import largest
 from jbayes.support.labels import Label
 
+# The typicality that an outlier level is compared with. On the host it stays in float64, whatever the rows' type.
+UNROUNDED = "unrounded_typicality"
+
 
 class Posterior:
     """The outputs, with rows on the last axis, from the log-likelihoods and the log joint probabilities.
@@ -48,6 +51,11 @@ class Posterior:
     def log_likelihood_ratio(self) -> Array:
         """log p(x|0) - log p(x|1)."""
         return self.scores[0] - self.scores[1]
+
+    def places(self) -> Array:
+        """Half the log-likelihood ratio of each class i < C / 2 against class C / 2 + i, for `Axes`."""
+        k = len(self.scores) // 2
+        return (self.scores[:k] - self.scores[k:]) / 2
 
     def log_evidence(self) -> Array:
         """log p(x) = log sum_j p(x|j) P(j)."""
@@ -143,9 +151,11 @@ OUTPUTS = {
     "feature_evidence": Output(lambda own: own.explanation.feature_evidence(), None, ("evidence",), tabular=False),
     "log_likelihood": Output(Posterior.log_likelihood, "classes", ("likelihoods",)),
     "log_likelihood_ratio": Output(Posterior.log_likelihood_ratio, tabular=False),
+    "places": Output(Posterior.places, None, ("posterior",), tabular=False),
     "log_evidence": Output(Posterior.log_evidence, None, ("likelihoods",)),
     "risk": Output(Posterior.risk, "actions", ("posterior", "loss")),
     "typicality": Output(Posterior.typicality, None, ("likelihoods", "tails")),
+    UNROUNDED: Output(Posterior.typicality, None, ("likelihoods", "tails"), tabular=False),
     "n_missing": Output(None),
 }
 

@@ -10,8 +10,9 @@ from jbayes.data.uniform import UniformSample, spread_rows
 from jbayes.decision.classifier import Classifier
 from jbayes.decision.host import compute_on_host
 from jbayes.decision.model import Model
-from jbayes.decision.policy import incomplete_share
+from jbayes.decision.policy import incomplete_share, is_zero_one
 from jbayes.decision.profile import Profile, ScoreGroups
+from jbayes.decision.sparse import sparse_log_likelihoods
 from jbayes.engine.sparse import SparseRows
 
 FEWEST_ROWS = 20
@@ -63,7 +64,8 @@ def _score_groups(model: Classifier, x: Any, weights: np.ndarray | None, n_rows:
     joint = _joint(model, logs := np.maximum(logs, _LEAST_LOG), incomplete)
     by_row = joint.T.copy()
     ranked = np.sort(by_row)
-    rows, sizes = _groups(_actions(model, logs, joint), by_row, ranked, incomplete)
+    actions = None if is_zero_one(model.loss_matrix) else _actions(model, logs, joint)
+    rows, sizes = _groups(actions, by_row, ranked, incomplete)
     starts = (ends := sizes.cumsum()) - sizes
     totals = sizes if weights is None else np.add.reduceat(weights[rows], starts)
     if (total := totals.sum()) <= (1 - _MOST_UNGROUPED_SHARE) * (count if weights is None else weights.sum()):
@@ -83,33 +85,42 @@ def _score_groups(model: Classifier, x: Any, weights: np.ndarray | None, n_rows:
 @np.errstate(all="ignore")
 def _scores(model: Classifier, x: Any) -> tuple[np.ndarray, np.ndarray]:
     """(C, n) log-likelihoods less about each row's greatest, or NaN if it is invalid; and which rows lack a feature."""
-    if dense := not isinstance(x, SparseRows):
+    if sparse := isinstance(x, SparseRows):
+        if (logs := sparse_log_likelihoods(model, x)) is not None:
+            return logs - logs.max(0), np.zeros(len(x), bool)
+    else:
         family, used = (model.without_ignored().family, x[:, model.used]) if model.ignored else (model.family, x)
         if (logs := family.log_prob_on_host(used := np.asarray(used, np.float64, order="F"))) is not None:
             return logs - logs.max(0), np.isnan(used).any(1)
     # A sparse row that lacks a value is left out, since it would have to be written out.
     plain = model.replace(priors=None, calibration=None, profile=None)
-    found = compute_on_host(plain, frozenset(["log_posterior", "n_missing"]), {"x": x}, missing=dense)
+    found = compute_on_host(plain, frozenset(["log_posterior", "n_missing"]), {"x": x}, missing=not sparse)
     return found["log_posterior"].T.astype(np.float64, order="C"), found["n_missing"] > 0
 
 
 def _groups(
-    actions: np.ndarray, joint: np.ndarray, ranked: np.ndarray, incomplete: np.ndarray
+    actions: np.ndarray | None, joint: np.ndarray, ranked: np.ndarray, incomplete: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Rows that share an action and the likeliest class, and if there are enough the next; by their margins.
 
-    `ranked` is the (n, C) `joint`, sorted. Returns the rows of one group after another, and the groups' sizes.
+    `ranked` is the (n, C) `joint`, sorted. `actions` is None if they are the likeliest classes. Returns the rows of one
+    group after another, and the groups' sizes.
     """
-    (count, n_classes), strata = joint.shape, actions
-    first, second = joint.argmax(1), (joint == ranked[:, -2:-1]).argmax(1)
+    (count, n_classes), first = joint.shape, joint.argmax(1)
     size = max(LEAST_ROWS, count // min(_GROUPS_A_CLASS * n_classes, _MOST_GROUPED_NUMBERS // n_classes))
-    for finer, least in (first, LEAST_ROWS), (incomplete, LEAST_ROWS), (second, 4 * size):
-        if finer is not incomplete or incomplete.any():
-            # A stratum is split only into parts that are large enough, and the rest of it.
-            counts = np.bincount(parts := strata * (n_classes + 1) + finer + 1)
-            names = np.arange(len(counts))
-            names -= (counts < least) * (names % (n_classes + 1))
-            strata = (np.bincount(names, counts) > 0).cumsum()[names][parts]
+
+    def split(strata: np.ndarray, finer: np.ndarray, least: int) -> np.ndarray:
+        """Only into parts that are large enough, and the rest of each stratum."""
+        counts = np.bincount(parts := strata * (n_classes + 1) + finer + 1)
+        names = np.arange(len(counts))
+        names -= (counts < least) * (names % (n_classes + 1))
+        return (np.bincount(names, counts) > 0).cumsum()[names][parts]
+
+    strata = first if actions is None else split(actions, first, LEAST_ROWS)
+    if incomplete.any():
+        strata = split(strata, incomplete, LEAST_ROWS)
+    if n_classes > 2:
+        strata = split(strata, (joint == ranked[:, -2:-1]).argmax(1), 4 * size)
     rows, counts = (strata - 0.5 / (ranked[:, -1] - ranked[:, -2] + 1)).argsort(), np.bincount(strata)
     rows, counts = rows[(counts >= LEAST_ROWS).repeat(counts)], counts[counts >= LEAST_ROWS]
     pieces = np.maximum(counts // size, 1)

@@ -19,6 +19,8 @@ INVALID = -1
 Such a row holds NaN or infinity, or is impossible under every class. Test for it before you index `actions`.
 """
 _LEAST_REGRET = 1e-12
+# Nearer to 1, a typicality that is computed in float32 is mostly rounding if there are many features.
+_MOST_FLOAT32_LEVEL = 0.999
 
 
 @jax.jit
@@ -192,10 +194,21 @@ def expectation(loss: AnyArray, weights: Float[Array, "C T"]) -> Float[Array, "A
     return matmul(loss, weights) if loss.ndim == 2 else (loss * weights).sum(1)
 
 
+def check_level_in(dtype: np.dtype, level: AnyArray | None) -> None:
+    if dtype == np.float32 and level is not None and not is_traced(level) and level > _MOST_FLOAT32_LEVEL:
+        raise ValueError(
+            f"outlier_level is {float(level)!r}, but float32 cannot apply one above {_MOST_FLOAT32_LEVEL}: pass NumPy "
+            "rows outside a trace, or work in float64 with jax.enable_x64"
+        )
+
+
 def reject_outliers(decision: AnyArray, typicality: AnyArray, level: float, actions: Sequence[Label]) -> AnyArray:
-    read_outlier_level(level)
+    check_level_in(typicality.dtype, read_outlier_level(level))
     if REJECT not in actions:
         raise ValueError("outlier_level needs the action 'reject': reject_cost=inf adds it for outliers alone")
+    if typicality.dtype == np.float32 and is_traced(level):
+        # Such a level cannot be refused, so the rows that it cannot judge get no decision.
+        decision = jnp.where(jnp.minimum(level, typicality) > _MOST_FLOAT32_LEVEL, INVALID, decision)
     # A level may underflow in float32, and must still reject the rows whose typicality does.
     outliers = (typicality < level) | ((typicality == 0) & (level > 0))
     return module_of(decision).where(outliers & (decision != INVALID), actions.index(REJECT), decision)[()]

@@ -15,7 +15,7 @@ from jbayes.data.pixels import Placement, with_observed
 from jbayes.decision.classifier import Classifier
 from jbayes.decision.host import compute_on_host
 from jbayes.decision.monitor import DriftWarning, Monitor
-from jbayes.decision.outputs import OUTPUTS
+from jbayes.decision.outputs import OUTPUTS, UNROUNDED
 from jbayes.decision.policy import REJECT, is_zero_one, read_outlier_level
 from jbayes.decision.row_policy import apply_policy
 from jbayes.decision.rule import INVALID, reject_outliers
@@ -230,7 +230,7 @@ class Scorer:
         model, level = self.model, self.outlier_level
         computed = {"decision" if OUTPUTS[name].names else name for name in (*self.outputs, *also)}
         computed |= {"decision"} if "action_reasons" in computed else set()
-        screened = {"typicality"} if level is not None and "decision" in computed else set()
+        screened = {UNROUNDED} if level is not None and "decision" in computed else set()
         inputs = {"x": batch.rows} | ({} if self.policy.is_fixed else self.policy.overrides(batch.key, batch.amounts))
         options = {"n_top": self.n_top, "n_reasons": self.n_reasons, "instead_of": self.instead_of}
         arrays = compute_on_host(
@@ -238,7 +238,7 @@ class Scorer:
         )
         if level is not None and screened:
             by_risk = arrays["decision"]
-            arrays["decision"] = reject_outliers(by_risk, arrays["typicality"], level, model.actions)
+            arrays["decision"] = reject_outliers(by_risk, arrays.pop(UNROUNDED), level, model.actions)
             for name in computed:
                 if OUTPUTS[name].leader == "action_reasons":
                     # An outlier is rejected whatever its features favour.

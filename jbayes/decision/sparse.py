@@ -10,8 +10,8 @@ import numpy as np
 
 from jbayes.arrays import FLOAT64, AnyArray, host_dtype, module_of, traced_dtype
 from jbayes.decision.model import Model
-from jbayes.decision.outputs import any_needs
-from jbayes.densities.reductions import Reduction
+from jbayes.decision.outputs import UNROUNDED, any_needs
+from jbayes.densities.reductions import LogLikelihoods, Reduction
 from jbayes.engine.cells import Cells, HostCells, JaxCells, each_cell, row_sums
 from jbayes.engine.rows import Combined, Rows
 from jbayes.engine.sparse import SparseRows, is_jax_sparse, refuse_writing_out, spans_by_size
@@ -38,19 +38,21 @@ class _Reduced(NamedTuple):
         relative = not any_needs(outputs, "likelihoods")
 
         def derive() -> _Reduced | None:
-            reduction = model.without_ignored().family.reduction(dtype, relative)
-            if reduction is None:
+            if (reduction := _reduction_of(model, dtype, relative)) is None:
                 return None
             stand_in = model.replace(
                 density=reduction.family, features=None, ignored=(), missing_shares=None, profile=None
             )
-            return _Reduced(
-                reduction.of_columns(model.used, model.n_features) if model.ignored else reduction, stand_in
-            )
+            return _Reduced(reduction, stand_in)
 
         # Workers that start together must not each make a large table.
         with _deriving:
             return model.derived(("reduced", relative, dtype), derive)
+
+
+def _reduction_of(model: Model, dtype: np.dtype, relative: bool) -> Reduction | None:
+    reduction = model.without_ignored().family.reduction(dtype, relative)
+    return reduction.of_columns(model.used, model.n_features) if reduction and model.ignored else reduction
 
 
 def _statistics(reduction: Reduction, x: Cells, used: Any) -> AnyArray:
@@ -72,6 +74,15 @@ def _host_statistics(reduction: Reduction, x: HostCells, used: np.ndarray | None
     with np.errstate(over="ignore", invalid="ignore"):
         x = x if reduction.additive and least >= 0 else x.merged()
         return reduction.statistics(x) if np.isfinite(most - least) else _statistics(reduction, x, used)
+
+
+def sparse_log_likelihoods(model: Model, rows: SparseRows) -> np.ndarray | None:
+    """(C, n), up to a term for each row, if they need no compiled code. A row that is not finite has NaN."""
+    if (reduction := _reduction_of(model, FLOAT64, True)) is None or not isinstance(reduction.family, LogLikelihoods):
+        return None
+    logs = np.array(_host_statistics(reduction, HostCells.of(rows.matrix), _used(model)).T, order="C")
+    logs[logs == np.finfo(FLOAT64).min] = -np.inf
+    return logs
 
 
 def compute_on_sparse(
@@ -98,12 +109,14 @@ def compute_on_sparse(
             for name, result in results.items():
                 result[where] = computed[name]
 
-    # No rows show the shapes, and compile the code before the workers need it.
-    results = {
-        name: np.empty((count, *own.shape[1:]), host_dtype(rows.dtype) if own.dtype == FLOAT64 else own.dtype)
-        for name, own in of_span(slice(0, 0)).items()
-    }
     pieces = list(spans_by_size(np.diff(rows.matrix.indptr) + reduction.width, _PIECE_NUMBERS))
+    # No rows show the shapes, and compile the code before the workers need it.
+    first, dtype = of_span(span := pieces.pop() if len(pieces) == 1 else slice(0, 0)), host_dtype(rows.dtype)
+    results = {
+        name: np.empty((count, *own.shape[1:]), dtype if own.dtype == FLOAT64 and name != UNROUNDED else own.dtype)
+        for name, own in first.items()
+    }
+    store(span, first)
     run_units(lambda span: store(span, of_span(span)), pieces)
     if missing and len(again := np.flatnonzero(spoilt)):
         # Only the kernels for dense rows integrate a feature out.

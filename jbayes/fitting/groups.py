@@ -18,6 +18,11 @@ from jbayes.support.labels import without_zero_fraction
 def with_groups(batch: Batch, groups: Any) -> Batch:
     """Each row's group becomes a hash of its name, which is the same in every batch."""
     column = arrow_column(groups, "groups")
+    if isinstance(column.type, pa.BaseExtensionType):
+        # Such as pandas' periods.
+        column = column.cast(column.type.storage_type)
+    if pa.types.is_nested(column.type):
+        raise ValueError(f"groups holds {column.type} values, but must hold one number, text or date for each row")
     codes, names = encode_labels(
         column.cast(pa.string()) if pa.types.is_temporal(column.type) else column, None, "groups"
     )

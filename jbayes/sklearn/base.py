@@ -17,13 +17,16 @@ from jbayes.data.moments import Moments
 class Estimator(BaseEstimator):
     """Reads X and y by scikit-learn's conventions. The cells are left for the core to check as it computes."""
 
+    n_features_in_: int
+
     def _takes_text(self) -> bool:
         return False
 
     def _rows(self, X: Any, reset: bool = False) -> Any:
-        # scikit-learn's own checks take as long as scoring a few rows.
-        plain = type(X) is np.ndarray and X.dtype.kind == "f" and X.size and not reset
-        if plain and X.shape[1:] == (self.n_features_in_,) and self._names() is None:
+        # scikit-learn's own checks take as long as a small fit.
+        plain = type(X) is np.ndarray and X.dtype.kind == "f" and X.size and X.ndim == 2
+        if plain and self._names() is None and (reset or X.shape[1] == self.n_features_in_):
+            self.n_features_in_ = X.shape[1]
             return X
         if is_frame(X) and hasattr(X, "columns"):
             validate_data(self, X, reset=reset, skip_check_array=True)
@@ -43,7 +46,8 @@ class Estimator(BaseEstimator):
         """The arguments for `moments`."""
         if y is None:
             raise ValueError(f"{type(self).__name__} requires y to be passed, but the target y is None")
-        rows, y = self._rows(X, reset), column_or_1d(y, warn=True)
+        plain = type(y) is np.ndarray and y.ndim == 1 and y.dtype.kind in "biuU"
+        rows, y = self._rows(X, reset), y if plain else column_or_1d(y, warn=True)
         if y.dtype.kind == "f":
             assert_all_finite(y, input_name="y")
             check_classification_targets(y)

@@ -263,7 +263,8 @@ class BayesClassifier(Projecting, ClassifierMixin, Estimator):
             fitter = choose_fitter(fitter, {"seed": _seed(self.random_state)})
         fitter = with_transform(fitter, self.feature_transform)
         rule = _Rule(classes, self.priors, self.loss, self.reject_cost, self.reject_label)
-        groups = None if groups is None else np.asarray(groups)
+        # Here text names no column. Converting the others would hide their missing values.
+        groups = np.asarray(groups) if isinstance(groups, str) else groups
         job = SummarizingGroups(fitter.needs, batch["features"], profiles=profiles, groups=groups)
         summary = job.on(batch["x"], batch["y"], batch["weights"])
         summary = summary if first else self.summary_ + summary

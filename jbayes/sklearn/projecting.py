@@ -1,5 +1,6 @@
 """What makes a classifier of Gaussian classes a transformer too, as scikit-learn's LDA is."""
 
+import dataclasses
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,6 @@ from sklearn.utils.metaestimators import available_if
 
 from jbayes.data.batch import read_batch
 from jbayes.decision.axes import Axes
-from jbayes.decision.scoring import Scorer
 from jbayes.fitting.projection import project
 
 _GAUSSIAN = ("lda", "qda")
@@ -45,7 +45,7 @@ class Projecting(ClassNamePrefixFeaturesOutMixin, TransformerMixin):
         Raises:
             ValueError: when a row holds infinity, or there are fewer axes than `n_components`.
         """
-        axes, schema = self._axes(), Scorer(self.model_, max_missing=self.max_missing).schema
+        axes, schema = self._axes(), dataclasses.replace(self.model_.schema, max_missing=self.max_missing)
         places = axes.of_batch(read_batch(self._rows(X), schema))
         if (invalid := np.isnan(places[:, 0])).any():
             raise ValueError(f"row {invalid.argmax()} of X holds infinity: correct it, or mark it as missing with NaN")

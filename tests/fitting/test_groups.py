@@ -46,6 +46,16 @@ def test_columns_batches_and_estimators_give_the_same_model(model):
         jb.fit(jb.summarize(X, Y, "auto", groups=PATIENT) + jb.summarize(X, Y, "auto"))
 
 
+def test_periods_are_groups_and_gaps_and_pairs_are_not(model):
+    months = pd.period_range("2020", periods=40, freq="M")[PATIENT]
+    assert_allclose(BayesClassifier().fit(X, Y, groups=months).predict_proba(NEW), model.posterior(NEW), 1e-6)
+    for holed in np.ma.masked_equal(PATIENT, 3), [np.nan if own == 3 else f"p{own}" for own in PATIENT]:
+        with pytest.raises(ValueError, match="group is missing in row 18"):
+            BayesClassifier().fit(X, Y, groups=holed)
+    with pytest.raises(ValueError, match="one number, text or date for each row"):
+        jb.fit(X, Y, groups=list(zip(PATIENT, Y, strict=True)))
+
+
 @pytest.mark.slow
 def test_files_give_it_too(model, cli, small_batches):
     frame = pd.DataFrame(X).add_prefix("x").assign(y=Y, patient=PATIENT)

@@ -97,6 +97,16 @@ def test_other_forms_of_the_same_rows_have_not_moved(model):
     )
 
 
+def test_the_scale_of_the_weights_changes_no_verdict(model):
+    rows = NEW.assign(income=NEW.income / 60)
+    for weight in 1e-100, 2 / len(rows), 1e100:
+        report = jb.drift(model, rows, weights=np.full(len(rows), weight))
+        assert (report.moved, report.actions_moved) == (("income",), True)
+    for weight in 1e-200, 1e200:
+        with pytest.raises(ValueError, match="rescale the weights"):
+            jb.drift(model, rows, weights=np.full(len(rows), weight))
+
+
 def test_score_warns(model):
     assert jb.score(model, NEW).moved == ()
     with pytest.warns(jb.DriftWarning, match="feature 'income' has moved"):
@@ -272,11 +282,16 @@ def test_the_actions_of_several_classes_under_other_policies():
 
 
 @pytest.mark.slow
-def test_sparse_rows_are_judged_by_their_actions():
+def test_sparse_rows_are_judged_by_their_actions(monkeypatch):
     rng = np.random.default_rng(0)
     y = np.arange(2000) % 2
     x = scipy.sparse.csr_array(rng.poisson(rng.random((2, 50))[y]))
+    monkeypatch.delattr("jbayes.decision.profiling.compute_on_host")
     fitted = jb.fit(x, y, "multinomial")
+    # The second class cannot produce the first feature, and no class the last.
+    strict = jb.Classifier(jb.Multinomial([[0.5, 0.5, 0], [0, 1, 0]]), priors=[0.9, 0.1])
+    rows = scipy.sparse.csr_array(np.repeat([[1, 9, 0], [0, 9, 0], [0, 1, 1], [np.nan, 1, 0]], [30, 10, 20, 5], 0))
+    assert_allclose(jb.drift(jb.add_profile(strict, rows), rows[:40]).training_action_shares, [0.75, 0.25])
     assert not jb.drift(fitted, x[:500]).notes()
     assert "the actions have moved" in jb.drift(fitted, x[::2]).notes()[0]
 

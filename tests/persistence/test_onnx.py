@@ -193,6 +193,15 @@ before = peak(); session.run(None, {"x": x}); print(peak() - before)"""
     assert float(grown) < 80
 
 
+def test_wide_counts_with_one_bad_cell():
+    rng = np.random.default_rng(0)
+    p, x = rng.dirichlet(np.ones(60), 2), rng.poisson(1, (9, 60)).astype(np.float32)
+    x[:5, 7] = -1e-30, np.nan, np.inf, -np.inf, -0.0
+    posterior, _, decision = check_export(jb.Classifier(jb.Multinomial(p)), x)
+    assert (decision == jb.INVALID).tolist() == [True] * 4 + [False] * 5
+    np.testing.assert_allclose(posterior[4:], special.softmax(x[4:] @ np.log(p).T, 1), atol=1e-6)
+
+
 def test_a_row_that_no_component_can_produce_is_invalid():
     x = rows_of("clusters", 40)
     x[::2, 1] = 5

@@ -15,6 +15,8 @@ _USUAL_NUMBERS, _MOST_NUMBERS = 250_000, 2_000_000
 _FEWEST_ROWS, _MOST_ROWS = 60, 4000
 # A term of this size that cancels leaves an error of 1e-10.
 _LARGEST_CANCELLED = 1e6
+# With so many features for each result, the product is quicker with the tile on its left.
+_THIN = 24
 
 
 class Pass(NamedTuple):
@@ -90,14 +92,33 @@ class Tiles(Tracer):
         if not (a.known and b.by_row and count == 1 and b.dims == (1, k, 1) and m <= k):
             return super().product(a, b)
         columns, centre, weights = b.data, np.zeros((k, 1), b.dtype), self.filled(a).data[0]
-        if (chain := self.sources(columns, "Sub", "Cast")) and chain[0].inputs[1] in self.constants:
-            columns, centre = chain[1].inputs[0], self.constants[chain[0].inputs[1]]
-        tile, n_features = self._tiles.get(columns, ("", 0))
+        if (chain := self.sources(columns, "Sub")) and chain[0].inputs[1] in self.constants:
+            columns, centre = chain[0].inputs[0], self.constants[chain[0].inputs[1]]
+        tile, n_features = self._tile_of(columns)
         if n_features != k or centre.shape != (k, 1) or not (abs(weights) @ abs(centre) < _LARGEST_CANCELLED).all():
             return super().product(a, b)
         tile = tile if b.dtype == np.float32 else self.add("Cast", tile, size=k, to=type_code(b.dtype))
-        found = self.node("Gemm", b.dtype, [m], True, weights, tile, -weights @ centre, transB=1)
+        if _THIN * m <= k:
+            name = self.add("Gemm", tile, weights.T, (-weights @ centre).T)
+            found = self.permuted(name, (1, 0), b.dtype, [m])
+        else:
+            found = self.node("Gemm", b.dtype, [m], True, weights, tile, -weights @ centre, transB=1)
         return found.seen_as((1, m, 1), (1, m, 1))
+
+    def _tile_of(self, columns: Any) -> tuple[str, int]:
+        """The tile that was transposed, and perhaps widened, to make this tensor; and its number of features, or 0."""
+        if (chain := self.sources(columns, "Cast")) and chain[0].attributes["to"] == type_code(np.float64):
+            columns = chain[0].inputs[0]
+        return self._tiles.get(columns, ("", 0))
+
+    def _equation(self, equation: Any, operands: list[Value]) -> list[Value]:
+        if equation.primitive.name == "jit" and equation.params["name"] == "has_negative" and operands[0].by_row:
+            tile, n_features = self._tile_of(operands[0].data)
+            if operands[0].dims == (1, n_features):
+                # One pass over float32 rows takes the place of four. A NaN that it skips still spoils the product.
+                least = self.node("ReduceMin", np.float32, [], True, tile, axes=(1,), keepdims=0)
+                return [self.operate("lt", least, 0).seen_as((1,), (1,))]
+        return super()._equation(equation, operands)
 
     def _run(self, tile: str, n_features: int, own: Pass) -> list[Value]:
         row = self.permuted(tile, (1, 0), np.float32, [n_features])
