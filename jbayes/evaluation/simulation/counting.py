@@ -14,7 +14,7 @@ from jbayes.decision.classifier import Classifier
 from jbayes.decision.inference import Factors, factors_of
 from jbayes.decision.outputs import Posterior
 from jbayes.decision.policy import REJECT
-from jbayes.decision.rule import INVALID, MatrixRule, reject_outliers
+from jbayes.decision.rule import INVALID, MatrixRule, check_level_in, reject_outliers
 from jbayes.evaluation.counts import Counts
 from jbayes.evaluation.problem import loss_of, priors_of
 from jbayes.evaluation.report import Estimate, action_rates, confusion, counted_mean, wrong_cells
@@ -53,6 +53,7 @@ class Deciding(Pytree):
         self.used = tuple(model.used.tolist()) if model.ignored else None
         model = model.without_ignored() if self.used else model
         outputs = frozenset(["decision", *needed, *["typicality"] * (model.outlier_level is not None)])
+        check_level_in(dtype, model.outlier_level)
         self.factors, self.outlier_level = factors_of(model, outputs, dtype), cast(model.outlier_level, dtype)
         # Names would cause recompilation, and only the reject action's place matters.
         self.actions = tuple(action if action == REJECT else "" for action in model.actions)
@@ -62,10 +63,11 @@ class Deciding(Pytree):
         kernel, level = self.factors.kernel, self.outlier_level
         x = x[:, np.array(self.used)] if self.used else x
         posterior = self.factors.posterior(kernel(x), None if level is None else kernel.tails(x))
-        decision = _decision(posterior)
+        decision, valid = _decision(posterior), jnp.isfinite(posterior.peak)
         if level is not None:
             decision = reject_outliers(decision, posterior.typicality(), level, self.actions)
-        return posterior, decision, jnp.isfinite(posterior.peak)
+            valid &= decision != INVALID
+        return posterior, decision, valid
 
 
 def check_all_valid(n_invalid: float) -> None:
