@@ -38,8 +38,8 @@ def traced_dtype(*arrays: AnyArray) -> np.dtype:
 
 def host_dtype(dtype: np.dtype) -> np.dtype:
     """The precision of results for NumPy input: float32 for floats of that size or less, else float64."""
-    narrow = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize <= 4
-    return np.dtype(np.float32 if narrow else np.float64)
+    narrow = dtype is FLOAT32 or (dtype.itemsize <= 4 and jnp.issubdtype(dtype, jnp.floating))
+    return FLOAT32 if narrow else FLOAT64
 
 
 def as_numbers(value: Any, name: str) -> np.ndarray:

@@ -158,8 +158,9 @@ class Counting:
 
         # Small classes of sparse rows are summed together, since each call has a fixed cost.
         work = np.bincount(codes, sizes, n_classes)[:n_classes] + d
-        groups = spans_by_size(work, _GROUPED_CELLS) if sparse else spans(n_classes, 1)
-        found = list(map_units(of_classes, groups))
+        groups = list(spans_by_size(work, _GROUPED_CELLS) if sparse else spans(n_classes, 1))
+        # Handing a lone group to a worker would take longer than a few rows do.
+        found = list((map_units if len(groups) > 1 else map)(of_classes, groups))
         keys = *self.keys, MISSING
         tables = {key: _as_csr([own[key] for own, _ in found if key in own], n_classes, d) for key in keys}
         sums = Sums(batch.classes, tables, *(any(flags[at] for _, flags in found) for at in (0, 1)))
