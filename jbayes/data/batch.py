@@ -14,6 +14,7 @@ from jbayes.data.columns import UNLABELLED, CellError, encode_labels
 from jbayes.data.frame import Frame, array_frame, as_matrix, check_feature_count, is_frame, per_row, row_weights
 from jbayes.data.missing import guard_rows
 from jbayes.data.pixels import Placement, is_pixel_array, pixel_rows
+from jbayes.data.records import from_records
 from jbayes.data.schema import Schema
 from jbayes.data.screening import (
     MOST_SCREENED,
@@ -128,6 +129,7 @@ def read_batch(data: Any, schema: Schema, y: Any = NO_LABELS, weights: Any = Non
     """
     if is_pixel_array(data):
         return _read_pixels(data, schema, y, weights)
+    data = from_records(data, schema.features)
     data = Frame(data) if is_frame(data) else data
     if schema.policy_columns and not isinstance(data, Frame):
         raise ValueError(f"the policy needs the column {listing(schema.policy_columns)}, so the data must be a table")

@@ -35,16 +35,23 @@ def usable_rows(inputs: Inputs, schema: Schema, most: int | None = None, seed: i
         nonlocal limit, parts
         if most is not None and sum(len(keys) for _, keys in parts) > slack * most:
             limit = np.partition(np.concatenate([keys for _, keys in parts]), most)[most]
-            parts = [(batch.take(np.flatnonzero(keys < limit)), keys[keys < limit]) for batch, keys in parts]
+            parts = [(_taken(batch, np.flatnonzero(keys < limit)), keys[keys < limit]) for batch, keys in parts]
 
     with closing(scan(inputs, _Reading(schema))) as outcomes:
         for _, (_, batch, _) in outcomes:
             keys = rng.random(len(batch))
             rows = np.flatnonzero((batch.usable() if inputs.label else batch.frequencies > 0) & (keys < limit))
-            parts.append((batch.take(rows), keys[rows]))
+            parts.append((_taken(batch, rows), keys[rows]))
             thin(slack=2)
     thin(slack=1)
-    return concatenate([batch for batch, _ in parts])
+    return _with_columns([batch for batch, _ in parts], schema)
+
+
+def _taken(batch: Batch, rows: np.ndarray) -> Batch:
+    """Some rows, with the columns of their policy."""
+    key = None if batch.key is None else arrow_column(batch.key, "a column").take(rows)
+    amounts = {name: arrow_column(column, "a column").take(rows) for name, column in batch.amounts.items()}
+    return dataclasses.replace(batch.take(rows), key=key, amounts=amounts)
 
 
 def all_rows(inputs: Inputs, schema: Schema) -> Batch:
@@ -54,6 +61,10 @@ def all_rows(inputs: Inputs, schema: Schema) -> Batch:
     texts = list({label for is_text, batch in found if is_text for label in batch.classes})
     typed = dict(zip(texts, as_whole_numbers(texts), strict=True))
     batches = [_relabelled(batch, typed) if is_text else batch for is_text, batch in found]
+    return _with_columns(batches, schema)
+
+
+def _with_columns(batches: Sequence[Batch], schema: Schema) -> Batch:
     return dataclasses.replace(
         concatenate(batches),
         key=None if schema.key is None else _joined([batch.key for batch in batches]),
