@@ -40,7 +40,7 @@ def batch_moments(batch: Batch, diagonal: bool, pooled: bool = False) -> Moments
     if isinstance(batch.numbers, jax.Array) and d and n_classes:
         with use_device(list(batch.numbers.devices())):
             return _on_gpu(batch, diagonal, pooled)
-    gpu = n_classes and count * d >= max(_FEWEST_GPU_NUMBERS, 1) and plan.for_gpu()
+    gpu = plan.for_gpu() and n_classes and count * d >= max(_FEWEST_GPU_NUMBERS, 1)
     return (_on_gpu if gpu else _on_host)(batch, diagonal, pooled)
 
 

@@ -117,12 +117,12 @@ def numpy_sums(
     holes: bool,
     pooled: bool = False,
 ) -> ClassSums:
-    """Unless `holes`, a cell that is not finite spoils its class's mean."""
+    """The sums of host rows. NaN is a missing cell if there are `holes`, and else spoils its class's mean."""
     counted = np.ones(len(x), bool) if weights is None else weights > 0
     wanted, d = counted & (codes != UNLABELLED), x.shape[1]
     n_wanted = np.count_nonzero(wanted)
-    if holes:
-        wanted &= diagonal | ~np.isnan(x).any(1)
+    if holes and not diagonal:
+        wanted &= ~np.isnan(x).any(1)
     (counts, squared), (measured, means) = np.zeros((2, n_classes)), np.zeros((2, n_classes, d))
     scatter = np.zeros((n_classes, d) if diagonal or pooled else (n_classes, d, d))
     pool = _Pool(d if pooled else 0)
@@ -142,7 +142,7 @@ def numpy_sums(
 
 
 def is_modest(values: Array) -> Array:
-    """Whether a weight of 0 leaves a value out. A greater one might overflow first, so it must be replaced."""
+    """Whether a value is small enough for a weight of 0 to cancel it. A larger one's powers might overflow first."""
     return abs(values) < float(jnp.finfo(values.dtype).max) ** 0.25
 
 

@@ -61,18 +61,19 @@ def use_device(device: str | Device | Sequence[Device]) -> Iterator[None]:
         ...     jb.Classifier(jb.Gaussian([[0.0], [2.0]], [[1.0]])).decide([[0.5], [1.5]])
         array([0, 1], dtype=int32)
     """
-    chosen = find_devices(device)
+    chosen = _find_devices(device)
     with dealt(chosen, chosen[0]):
         yield
 
 
 @contextmanager
 def dealt(among: Sequence[Device], device: Device) -> Iterator[None]:
+    """Within the block this thread's arrays go to `device`, and the units that it hands out go `among` these."""
     with _chosen(tuple(among)), jax.default_device(device):
         yield
 
 
-def find_devices(device: str | Device | Sequence[Device]) -> Sequence[Device]:
+def _find_devices(device: str | Device | Sequence[Device]) -> Sequence[Device]:
     given: list[Any] = list(device) if isinstance(device, list | tuple) else [device]
     if given and all(isinstance(each, jax.Device) for each in given) and len({each.platform for each in given}) == 1:
         return given

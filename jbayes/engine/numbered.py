@@ -51,11 +51,9 @@ def map_numbered(
         return _in_trace(function, count, width, params, columns)
     params, columns = jax.device_get(params), {name: np.asarray(own, np.int32) for name, own in columns.items()}
     columns["number"] = np.arange(count, dtype=np.uint32)
-    n_groups = int(columns["group"].max()) + 1 if of_group and columns["group"].min() >= 0 else count
-    if of_group is None or count < _FEWEST_GROUP_ROWS * n_groups:
-        programs = [host_program(function, params, columns, width)]
-    else:
-        programs = [host_program(function, of_group(group), columns, width) for group in range(n_groups)]
+    n_groups = int(columns["group"].max()) + 1 if of_group and columns["group"].min() >= 0 else 0
+    each = map(of_group, range(n_groups)) if of_group and 0 < n_groups <= count // _FEWEST_GROUP_ROWS else [params]
+    programs = [host_program(function, own, columns, width) for own in each]
     out = programs[0].outputs["rows"]
     rows = aligned_empty((count, *out.shape[1:]), out.dtype)
 
@@ -63,13 +61,16 @@ def map_numbered(
         own = columns["group"][span]
         order = np.argsort(own.astype(np.min_scalar_type(n_groups)), kind="stable") + span.start
         for program, members in zip(programs, np.split(order, np.bincount(own).cumsum()[:-1]), strict=False):
+            # A group's own parameters serve whatever "group" says, so that column need not be sorted.
             tile = {"number": members.astype(np.uint32), "group": columns["group"][: len(members)]}
             for part in program.spans(len(members), cores=1):
                 put_rows(rows, members[part], program(tile, part)["rows"])
 
-    task: Any = by_group if programs[1:] else functools.partial(programs[0], columns, into={"rows": rows})
-    step = min(_GROUP_ROWS * n_groups, max(-(-count // core_count()), _GROUP_ROWS))
-    run_units(task, list(spans(count, step) if programs[1:] else programs[0].spans(count)))
+    if len(programs) > 1:
+        step = min(_GROUP_ROWS * n_groups, max(-(-count // core_count()), _GROUP_ROWS))
+        run_units(by_group, list(spans(count, step)))
+    else:
+        run_units(functools.partial(programs[0], columns, into={"rows": rows}), list(programs[0].spans(count)))
     with jax.default_device(current_device()):
         return jax.device_put(rows)
 

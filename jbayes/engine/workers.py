@@ -10,11 +10,11 @@ import math
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import jax
 
@@ -28,6 +28,7 @@ _UNITS_PER_THREAD = 4
 # Linux's control groups, versions 2 and 1.
 _CPU_QUOTAS = [["/sys/fs/cgroup/cpu.max"], [f"/sys/fs/cgroup/cpu/cpu.cfs_{name}_us" for name in ("quota", "period")]]
 _thread = threading.local()
+_building = threading.RLock()
 
 
 @functools.cache
@@ -102,6 +103,27 @@ def in_float64(task: Callable[[], Result]) -> Result:
     """`task()` on a worker thread."""
     (result,) = map_units(lambda _: task(), [None])
     return result
+
+
+class CodeCache(Generic[Result]):
+    """Keeps what `build` compiles for the last `size` keys. Threads that need the same code at once compile it once."""
+
+    def __init__(self, build: Callable[..., Result], size: int) -> None:
+        self._built = functools.lru_cache(size)(build)
+        # On a worker, where none of the caller's settings can reach code that all callers share.
+        self._found = functools.lru_cache(size)(lambda *key: in_float64(lambda: self._in_turn(*key)))
+
+    def __call__(self, *key: Hashable) -> Result:
+        return self._found(*key)
+
+    def _in_turn(self, *key: Hashable) -> Result:
+        # Only a worker may hold the lock: another thread would wait with it for workers that wait for it.
+        with _building:
+            return self._built(*key)
+
+    def cache_clear(self) -> None:
+        self._built.cache_clear()
+        self._found.cache_clear()
 
 
 def spans(count: int, step: int) -> Iterator[slice]:

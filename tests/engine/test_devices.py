@@ -52,6 +52,12 @@ def test_the_lowering_check_can_fail():
         check_lowers_for_cuda(lambda x: jax.pure_callback(np.sin, x, x), x)
 
 
+@pytest.mark.slow
+def test_the_memory_for_moments_does_not_grow_with_classes_times_rows_times_features(x64):
+    x, codes = jax.ShapeDtypeStruct((1 << 17, 32), np.float32), jax.ShapeDtypeStruct((1 << 17,), np.int32)
+    assert gpu_sums.lower(x, codes, None, 5000, True).compile().memory_analysis().temp_size_in_bytes < 2e9
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_gpu_plan_scores_alike(kind):
     model = random_model(kind, 3, 40)

@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jbayes as jb
 from jbayes.engine import compilation, plan
-from jbayes.evaluation.simulation import counting, drawing
+from jbayes.evaluation.simulation import counting, drawing, units
 from jbayes.selection import enumeration, exact_errors, gpu_enumeration, pruning
 from jbayes.selection.kernels import bounds, completions
 from tests.conftest import ROOT
@@ -78,6 +78,15 @@ def test_counting_lowers_to_one_fused_kernel(kind, x64):
     experiment = counting.prepare(random_model(kind, 3, 5, reject_cost=0.3), None, np.dtype(np.float64), False)[0]
     sums = functools.partial(drawing.batch_sums, most=1 << 17, room=1 << 30)
     assert "mosaic_gpu" in check_lowers_for_cuda(sums, experiment, KEY, np.int32(0), np.ones((2, 4), np.int32))
+
+
+def test_only_narrow_rows_are_counted_many_units_at_once(monkeypatch):
+    monkeypatch.setattr(plan, "device_bytes", lambda: 60 << 30)
+    for d, expected in (8, 64), (20_000, 1):
+        model = jb.Classifier(jb.DiagonalGaussian(np.eye(2, d), np.ones((2, d))))
+        with plan.forced(True):
+            experiment = counting.prepare(model, None, np.dtype(np.float64), False)[0]
+            assert units._Job(experiment, KEY, 10**9).step_units() == expected
 
 
 @pytest.mark.slow

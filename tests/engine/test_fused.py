@@ -345,7 +345,6 @@ def test_a_failure_falls_back_to_xla(monkeypatch):
     assert_allclose(model.posterior(x), answers(model, x)["posterior"], atol=1e-12)
     assert len(warnings) == 1
     program._compiled.cache_clear()
-    program._build.cache_clear()
 
 
 @slow

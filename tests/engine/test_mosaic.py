@@ -54,7 +54,7 @@ def test_each_group_draws_jaxs_bits_from_its_own_seed(runs, x64):
     def bits(params, tile):
         scale, seed = params
         words = random_numbers.threefry(seed.astype(np.uint32), np.uint32(7), tile["x"][:, 0].astype(np.uint32))
-        return scale * (words[0] ^ words[1]).astype(np.float64)
+        return scale * (words[0] ^ ~words[1]).astype(np.float64)
 
     rng = np.random.default_rng(0)
     params = np.float64(0.5), rng.integers(2**32, size=(3, 2)).astype(float)

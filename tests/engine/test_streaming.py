@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -7,12 +8,20 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from jbayes.engine.workers import map_units
+import jbayes as jb
+from jbayes.engine.workers import CodeCache, map_units
 from tests.oracles import answers, draw, random_model
 
 MODEL = random_model("qda", 3, 5)
 X = draw(MODEL, 400_003)[0]
 EXPECTED = answers(MODEL, X)["posterior"]
+
+
+@pytest.fixture(params=["fused", "xla"])
+def backend(request):
+    """Each back end reads host rows in its own way."""
+    with jb.use_backend(request.param):
+        yield request.param
 
 
 def unaligned(x):
@@ -30,15 +39,16 @@ def unaligned(x):
         lambda x: x[::-1].copy()[::-1],
     ],
 )
-def test_any_layout(arrange, dtype):
+def test_any_layout(arrange, dtype, backend):
     assert_allclose(MODEL.posterior(arrange(X.astype(dtype))), EXPECTED, atol=1e-9 if dtype == np.float64 else 1e-4)
 
 
-def test_every_alignment_and_length_without_recompiling(compilations):
+def test_every_alignment_and_length_without_recompiling(backend, compilations):
     model = random_model("qda", 2, 7)
     x = draw(model, 300_000)[0]
     expected = model.log_evidence(x)
     assert compilations
+    assert ("fused" in compilations) == (backend == "fused")
     compilations.clear()
     assert_allclose(expected, answers(model, x)["log_evidence"])
     for start, stop in [(0, 0), (0, 1), (5, 133), (1, 9001), *((start, -start) for start in range(1, 9))]:
@@ -81,6 +91,16 @@ def test_units_keep_their_order_nest_and_stop_at_an_error():
     with pytest.raises(ZeroDivisionError):
         list(map_units(lambda n: started.append(n) or 1 / n, range(10**6)))
     assert len(started) < 10**4
+
+
+def test_threads_that_need_the_same_code_compile_it_once():
+    built = []
+    cache = CodeCache(lambda key: time.sleep(0.01) or built.append(key) or -key, 4)
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(cache, [1, 1, 1, 2])) == [-1, -1, -1, -2]
+    cache.cache_clear()
+    assert cache(1) == -1
+    assert sorted(built) == [1, 1, 2]
 
 
 def test_working_memory_is_bounded():

@@ -19,11 +19,11 @@ from jbayes.engine.backends.backend import Arrays, Backend, Program, RowFunction
 from jbayes.engine.devices import Device, PerDevice, current_device, replicated
 from jbayes.engine.rows import ALIGNMENT, Layout, Rows, copy_rows, thread_buffer
 from jbayes.engine.tiles import map_tiles
-from jbayes.engine.workers import core_count, in_float64, spans
+from jbayes.engine.workers import CodeCache, core_count, in_float64, spans
 
+# Each thread keeps the result buffers of so many programs, for their next calls to write over.
 _MOST_SPARES = 4
 _thread = threading.local()
-_building = threading.RLock()
 
 
 class Xla(Backend):
@@ -60,13 +60,8 @@ class _Program:
         shapes = tuple(
             jax.ShapeDtypeStruct(np.shape(leaf), np.result_type(getattr(leaf, "dtype", leaf))) for leaf in leaves
         )
-
-        def build() -> tuple[Any, ...]:
-            # Workers that need the same program at once must not each compile their own.
-            with _building:
-                return _build(function, structure, shapes, layouts, tile, packed, plan.for_gpu())
-
-        self._compiled, self.outputs, self._chunk = in_float64(build)
+        key = function, structure, shapes, layouts, tile, packed, plan.for_gpu()
+        self._compiled, self.outputs, self._chunk = _built(*key)
         self._kind = repr((self._chunk, self.outputs))
 
     def spans(self, count: int, cores: int | None = None) -> Iterator[slice]:
@@ -81,6 +76,7 @@ class _Program:
             *(_window(inputs[layout.name], span, layout, self._chunk) for layout in self._layouts),
             strict=True,
         )
+        # How many tiles to compute, and where the rows start in each window.
         control = np.array([math.ceil(count / self._tile), *offsets], np.int32)
         device, spares = current_device(), _thread.__dict__.setdefault("spares", {})
         kind = device, self._kind
@@ -107,8 +103,6 @@ class _Program:
         return in_float64(lambda: jax.device_put(zeros, device, may_alias=False))
 
 
-# A program takes about 2 MB. A model keeps its own, whatever falls out of here.
-@functools.lru_cache(maxsize=64)
 def _build(
     function: RowFunction,
     structure: Any,
@@ -118,6 +112,7 @@ def _build(
     packed: bool,
     gpu: bool,
 ) -> tuple[PerDevice[Any], dict[str, jax.ShapeDtypeStruct], int]:
+    """The loop for each device, a tile's outputs, and the rows in a chunk. `gpu` only keeps the two plans apart."""
     tiles = {layout.name: jax.ShapeDtypeStruct((tile, *layout.row_shape), layout.dtype) for layout in layouts}
     # jit keeps the trace, for the loop below to use again.
     traced = jax.jit(lambda params, tiles: function(params, tiles))
@@ -159,6 +154,10 @@ def _build(
         return jax.jit(run, donate_argnums=3, **options).lower(*given).compile()
 
     return PerDevice(compiled), outputs, chunk
+
+
+# A program takes about 2 MB. A model keeps its own, whatever falls out of here.
+_built = CodeCache(_build, 64)
 
 
 def _window(rows: Rows, span: slice, layout: Layout, chunk: int) -> tuple[np.ndarray, int]:

@@ -1,9 +1,7 @@
 """When the fused kernel applies, and how host rows reach it."""
 
-import functools
 import logging
 import math
-import threading
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -18,20 +16,19 @@ from jbayes.engine.backends.fused.loops import Kernel, Port, Tiling
 from jbayes.engine.backends.fused.schedule import Schedule
 from jbayes.engine.backends.fused.tracing import Tracer
 from jbayes.engine.rows import Columns, Layout, Rows, aligned_empty, copy_rows, thread_buffer
-from jbayes.engine.workers import core_count, in_float64, spans
+from jbayes.engine.workers import CodeCache, core_count, spans
 
 # Wider results are written by rows, even for a frame: so many streams would crowd the cache.
 _MOST_COLUMNS = 64
 # A chunk takes at least so many cycles, to repay a thread, and at most so many, to let an interrupt in.
 _FEWEST_CYCLES, _MOST_CYCLES = 400_000, 100_000_000
-# A third of the first cache, and the whole of the second.
+# About a third of the L1 cache, and the whole of the L2 cache.
 _WIDEST_BYTES, _CACHED_PARAMETER_BYTES = 12 << 10, 1 << 20
 _MOST_SCRATCH_BYTES = 64 << 20
 # A gather's offsets have 32 bits.
 _LARGEST_ARRAY_BYTES = 1 << 31
 _MOST_INSTRUCTIONS, _LONGEST_GATHERED_RUN = 40_000, 40
 _log = logging.getLogger("jbayes")
-_building = threading.RLock()
 
 
 class Fused(Backend):
@@ -81,19 +78,6 @@ class _Compiled(NamedTuple):
     run: Any
 
 
-@functools.lru_cache(maxsize=256)
-def _compiled(*key: Any) -> _Compiled | None:
-    def once() -> _Compiled | None:
-        # Workers that need the same program at once must not each compile their own.
-        with _building:
-            return _build(*key)
-
-    # On a worker, where none of the caller's settings can reach code that all callers share. Only a worker may hold the
-    # lock: another thread would wait with it for workers that wait for it.
-    return in_float64(once)
-
-
-@functools.lru_cache(maxsize=8)
 def _build(
     function: RowFunction, structure: Any, shapes: Any, layouts: tuple[Layout, ...], target: machine.Machine | None
 ) -> _Compiled | None:
@@ -113,6 +97,9 @@ def _build(
         return None
     n_ports = len(layouts) + len(written.outputs)
     return _Compiled(written, library, library.function("prepare", 2), library.function("run", 3 + n_ports))
+
+
+_compiled = CodeCache(_build, 256)
 
 
 def trace(function: RowFunction, params: Any, layouts: tuple[Layout, ...]) -> tuple[Any, dict[str, Any]]:
@@ -150,6 +137,7 @@ def write(jaxpr: Any, outputs: dict[str, Any], layouts: tuple[Layout, ...], targ
     if kernel.length > _MOST_INSTRUCTIONS or kernel.bytes["%scratch"] > _MOST_SCRATCH_BYTES:
         raise DeclinedError("it is too long, or a row needs too much memory")
     row_bytes = sum(node.size * node.dtype.itemsize for node in (*inputs, *results))
+    # About three instructions a cycle, and eight bytes of memory.
     cycles = schedule.work / (3 * lanes) + row_bytes / 8
     return Written(kernel, graph.constants, dict(sorted(outputs.items())), by_columns, tiling.rows, cycles, row_bytes)
 
