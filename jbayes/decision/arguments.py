@@ -9,6 +9,7 @@ import numpy as np
 from jbayes.arrays import AnyArray, as_numbers, check_probabilities, module_of, namespace
 from jbayes.data.frame import check_feature_count, is_frame, refuse_named
 from jbayes.decision import policy
+from jbayes.decision.budget import OTHER_LOSS
 from jbayes.decision.host import compute_on_host
 from jbayes.decision.model import Model
 from jbayes.decision.sparse import dense_in_trace
@@ -110,6 +111,8 @@ def _overrides(
 ) -> tuple[Model, dict[str, AnyArray]]:
     """The model with any keyed override, and the other overrides with one entry for each row."""
     extras = {}
+    if loss is not None and model.budget is not None:
+        raise ValueError(OTHER_LOSS)
     if log_priors is not None:
         if priors is not None:
             raise ValueError("give `priors=` or `log_priors=`, not both")

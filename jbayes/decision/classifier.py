@@ -14,6 +14,7 @@ from jbayes.data.frame import is_frame
 from jbayes.data.missing import read_missing_shares
 from jbayes.decision.arguments import compute
 from jbayes.decision.axes import Axes
+from jbayes.decision.budget import read_budget
 from jbayes.decision.model import Model
 from jbayes.decision.outputs import UNROUNDED
 from jbayes.decision.policy import (
@@ -61,6 +62,7 @@ class Classifier(Model):
         missing_shares: (d,), the share of training rows that lacked each feature. By it `score` detects a lost one.
         profile: what `drift` knows of the training rows, as a fit or `add_profile` finds.
         codes: (C,), the whole number that stands for each named class in a class map.
+        budget: what `operating_point` records of a `reject_rate`. `replace(budget=None)` lifts it.
 
     Each argument is also an attribute. `actions` ends with "reject" if there is a `reject_cost`, and `ignored` holds
     indices.
@@ -96,6 +98,7 @@ class Classifier(Model):
         missing_shares: Any = None,
         profile: Any = None,
         codes: Iterable[int] | None = None,
+        budget: Any = None,
     ) -> None:
         self.family = as_family(density)
         classes = as_labels(range(density.n_classes) if classes is None else classes, "classes", density.n_classes)
@@ -107,6 +110,7 @@ class Classifier(Model):
         self.priors, self.loss = read_priors(priors, classes), loss
         self.reject_cost, self.classes = reject_cost, classes
         self.actions = actions if reject_cost is None else (*actions, REJECT)
+        self.budget = read_budget(budget, classes, self.actions)
         self.features = None if features is None else as_names(features, "features", density.n_features)
         self.ignored = tuple(sorted(set(feature_indices(ignored, self.features, density.n_features))))
         if self.ignored and (len(self.ignored) == density.n_features or not self.family.offers("marginal")):

@@ -74,6 +74,8 @@ def factors_of(model: Model, outputs: frozenset[str], dtype: np.dtype, missing: 
     check_not_stacked(model.calibration and model.calibration.temperature, 0, "temperature")
     relative, decides = not any_needs(outputs, "likelihoods"), any_needs(outputs, "loss")
     explains = any_needs(outputs, "evidence")
+    if decides:
+        model._require_fixed_policy()
 
     def derive() -> Factors:
         log_priors = log_priors_of(lift(model.priors)[1]).astype(dtype)

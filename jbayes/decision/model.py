@@ -7,6 +7,7 @@ from jaxtyping import Float
 
 from jbayes.arrays import AnyArray
 from jbayes.data.schema import Schema
+from jbayes.decision.budget import NEEDS_COLUMNS, Budget
 from jbayes.decision.policy import Calibration, is_keyed, is_large_zero_one, with_reject_row, zero_one_view
 from jbayes.decision.profile import Profile, read_profile
 from jbayes.densities.family import Family
@@ -27,6 +28,7 @@ class Model(Pytree):
     actions: Static[tuple[Label, ...]]
     features: Static[tuple[str, ...] | None]
     ignored: Static[tuple[int, ...]]
+    budget: Budget | None = None
     missing_shares: Aside[np.ndarray | None] = None
     profile: Aside[Profile | None] = None
     codes: Aside[tuple[int, ...] | None] = None
@@ -71,7 +73,17 @@ class Model(Pytree):
     @property
     def loss_matrix(self) -> Float[AnyArray, "A C"]:
         """`loss` and the reject row: one row for each of `actions`."""
+        self._require_fixed_policy()
         return with_reject_row(self.loss, self.reject_cost)
+
+    @property
+    def real_costs(self) -> Float[AnyArray, "A C"]:
+        """`loss_matrix` without what a budget has added to it. `evaluate` counts these."""
+        return self.loss_matrix if self.budget is None else self.budget.real_costs(self.loss_matrix)
+
+    def _require_fixed_policy(self) -> None:
+        if self.budget is not None and self.budget.needs_columns:
+            raise ValueError(NEEDS_COLUMNS)
 
     @property
     def action_classes(self) -> tuple[int | None, ...]:
@@ -82,7 +94,9 @@ class Model(Pytree):
     def schema(self) -> Schema:
         """How to read data for this model."""
         holes: dict[str, Any] = {"ignored": self.ignored, "missing_shares": self.missing_shares}
-        return self._cached("schema", lambda: Schema(self.features, self.classes, self.family.levels, **holes))
+        return self._cached(
+            "schema", lambda: Schema(self.features, self.classes, self.family.levels, codes=self.codes, **holes)
+        )
 
     def replace(self, **changes: Any) -> Self:
         """A model with some arguments changed. Nothing is fitted again, and a calibration stays.
@@ -95,8 +109,10 @@ class Model(Pytree):
             A new `Classifier`.
 
         Raises:
-            ValueError: when a name is no argument of `Classifier`, or that refuses a value.
+            ValueError: when a name is no argument of `Classifier`, or that refuses a value; or for a new `loss`
+                under a budget, unless `budget=None` or a `reject_cost` comes with it.
         """
+        changes = changes if self.budget is None else self.budget.revise(self.loss, changes)
         fields = super().__getstate__()
         if changes.keys() == {"profile"}:
             # Checking all the rest again would slow a small fit.

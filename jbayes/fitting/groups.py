@@ -10,6 +10,7 @@ import pyarrow as pa
 from jbayes.data.batch import Batch, read_batch
 from jbayes.data.columns import UNLABELLED, CellError, arrow_column, encode_labels
 from jbayes.data.frame import is_frame, per_row
+from jbayes.data.records import from_records
 from jbayes.data.schema import Schema
 from jbayes.data.summary import Summarizing, Summary
 from jbayes.support.labels import without_zero_fraction
@@ -26,17 +27,18 @@ def with_groups(batch: Batch, groups: Any) -> Batch:
     codes, names = encode_labels(
         column.cast(pa.string()) if pa.types.is_temporal(column.type) else column, None, "groups"
     )
-    # An empty cell of a text file comes as it is.
-    if (missing := (codes == UNLABELLED) | (codes == (names.index("") if "" in names else UNLABELLED))).any():
+    missing = (codes == UNLABELLED) | (codes == (names.index("") if "" in names else UNLABELLED))
+    if (missing := missing & batch.usable()).any():
         raise CellError("the group is missing", int(missing.argmax()), "fill it in, or leave the row out")
-    texts = (without_zero_fraction(text) if "." in text else text for text in map(str, names))
+    spaced = (" ".join(str(name).split()) for name in names)
+    texts = (without_zero_fraction(text) if "." in text else text for text in spaced)
     hashes = [hashlib.blake2b(text.encode(), digest_size=8).digest() for text in texts]
-    return dataclasses.replace(batch, groups=np.frombuffer(b"".join(hashes), "<u8")[codes])
+    return dataclasses.replace(batch, groups=np.frombuffer(b"".join([*hashes, bytes(8)]), "<u8")[codes])
 
 
 def read_grouped(x: Any, schema: Schema, y: Any, weights: Any, groups: Any) -> Batch:
     """`read_batch`, where `groups` is None, a value for each row, or the name of a column."""
-    if isinstance(groups, str) and is_frame(x):
+    if isinstance(groups, str) and is_frame(x := from_records(x, None)):
         batch = read_batch(x, dataclasses.replace(schema, kept=(groups,)), y, weights)
         return with_groups(batch, batch.kept[groups])
     batch = read_batch(x, schema, y, weights)
@@ -55,7 +57,7 @@ class SummarizingGroups(Summarizing):
         super().__init__(*arguments, **options)
         self._groups = groups
         if isinstance(groups, str):
-            self.schema = dataclasses.replace(self.schema, kept=(groups,))
+            self.schema = dataclasses.replace(self.schema, kept=(groups,), grouped=True)
 
     def on(self, data: Any, y: Any, weights: Any = None) -> Summary:
         if self._groups is None:
@@ -65,4 +67,4 @@ class SummarizingGroups(Summarizing):
     def run(self, batch: Batch) -> Summary:
         if not isinstance(self._groups, str | None):
             raise ValueError(f"`groups=` is {self._groups!r}, but for files must be the name of a column")
-        return super().run(batch if self._groups is None else with_groups(batch, batch.kept[self._groups]))
+        return super().run(batch if self._groups is None else with_groups(batch, *batch.kept.values()))

@@ -29,7 +29,6 @@ from jbayes.evaluation.probabilities import Reliability
 from jbayes.evaluation.report import Estimate
 from jbayes.fitting.fit import fit_summary
 from jbayes.fitting.folds import OVERLAP, Folds, resample, single_rows
-from jbayes.fitting.groups import with_groups
 from jbayes.fitting.leave_one_out import closed_form
 from jbayes.support import limits
 from jbayes.support.labels import listing
@@ -100,10 +99,11 @@ class _Round(NamedTuple):
 
 
 class Validator:
-    """Splits a batch as `cross_validate` describes. `groups`, a value for each row, replace the batch's own."""
+    """Splits a batch as `cross_validate` describes."""
 
-    def __init__(self, batch: Batch, folds: Any, repeats: int | None, seed: int, groups: Any = None) -> None:
-        batch = batch if groups is None else with_groups(batch, groups)
+    def __init__(self, batch: Batch, folds: Any, repeats: int | None, seed: int) -> None:
+        if not batch.usable().any():
+            raise ValueError("there are no labelled rows to validate on")
         self.batch, self._folds, self._seed = batch, folds, seed
         self._method = folds if isinstance(folds, str) and folds in (LEAVE_ONE_OUT, BOOTSTRAP) else None
         random = self._method == BOOTSTRAP or isinstance(folds, int | np.integer)

@@ -9,6 +9,7 @@ import jax
 from jbayes.data.moments import Moments
 from jbayes.data.summary import Needs, Summarizing, Summary
 from jbayes.data.traced import traced_moments
+from jbayes.decision.row_policy import refuse_columns
 from jbayes.densities.fitter import Fitter
 from jbayes.densities.registry import choose_fitter
 from jbayes.fitting.groups import SummarizingGroups
@@ -34,6 +35,7 @@ OPTIONS = (
 
 def fit_arguments(given: Mapping[str, Any]) -> tuple[Fitter, dict[str, Any]]:
     """From a public function's arguments by name: the fitter, and the arguments for `Classifier`."""
+    refuse_columns(given)
     density, transform = split_transform(given["density"])
     fitter = choose_fitter(density, {name: given.get(name) for name in OPTIONS})
     fitter = with_transform(fitter, transform if given.get("transform") is None else given["transform"])

@@ -30,6 +30,8 @@ def describe_policy(model: Classifier) -> dict[str, Any]:
         policy["calibration"] = model.calibration._asdict()
     if model.outlier_level is not None:
         policy["outlier_level"] = model.outlier_level
+    if model.budget is not None:
+        policy["budget"] = model.budget.description()
     return names | policy | ({"ignored": model.ignored} if model.ignored else {})
 
 

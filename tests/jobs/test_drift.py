@@ -98,10 +98,10 @@ def test_other_forms_of_the_same_rows_have_not_moved(model):
 
 
 def test_the_scale_of_the_weights_changes_no_verdict(model):
-    rows = NEW.assign(income=NEW.income / 60)
+    rows = NEW.assign(rate=NEW.rate + 0.3)
     for weight in 1e-100, 2 / len(rows), 1e100:
         report = jb.drift(model, rows, weights=np.full(len(rows), weight))
-        assert (report.moved, report.actions_moved) == (("income",), True)
+        assert (report.moved, report.actions_moved) == (("rate",), True)
     for weight in 1e-200, 1e200:
         with pytest.raises(ValueError, match="rescale the weights"):
             jb.drift(model, rows, weights=np.full(len(rows), weight))

@@ -56,6 +56,12 @@ class Auto(Fitter):
             table, used = table.columns(kept), used[kept]
         ignored = ~np.isin(np.arange(len(places)), places[used])
         if not len(used):
+            if texts := [at for at, size in zip(batch.categories, whole.sizes, strict=True) if size > 1]:
+                name = batch.features[texts[0]] if batch.features else texts[0]
+                raise ValueError(
+                    f"there is no usable feature, since {name!r} is text that hardly repeats: "
+                    "count its words with a vectoriser, such as scikit-learn's CountVectorizer"
+                )
             only = Candidate("the priors alone, since no feature varies", float("nan"))
             return Fitted(_completed([], whole, used, places), ignored=ignored, candidates=(only,))
         built, candidates = choose(table, counts / counts.sum())
