@@ -12,7 +12,6 @@ from jbayes.data.files.paths import Paths
 from jbayes.data.files.scan import scan
 from jbayes.data.raster.opening import open_inputs, with_codes
 from jbayes.data.summary import Needs, Summary
-from jbayes.decision.row_policy import refuse_columns
 from jbayes.densities.fitter import Fitter
 from jbayes.engine.cluster import Executor
 from jbayes.fitting.fit import fit
@@ -116,7 +115,6 @@ def fit_files(
         (('bass', 'salmon'), ('light',), [[7.0], [4.0]])
     """
     fitter, policy = fit_arguments(given := locals())
-    refuse_columns(policy)
     summary = file_summary(inputs := open_inputs(given), fitter.needs, features, profiles=profile, groups=groups)
     found = fit(summary, None, fitter, classes=classes, details=details, **policy)  # type: ignore[call-overload]
     return (with_codes(found[0], inputs), found[1]) if details else with_codes(found, inputs)

@@ -95,7 +95,7 @@ def test_outputs_never_destroy_a_file(cli):
     assert (Path("old.csv").read_text(), Path("a.csv").read_text()) == ("precious", "lightness\n3\n")
 
 
-@pytest.mark.parametrize("command", ["select -k 1"])
+@pytest.mark.parametrize("command", ["cross-validate", "select -k 1"])
 def test_a_header_alone_is_no_data(cli, command):
     Path("a.csv").write_text("a,b,y\n")
     assert cli(*command.split(), "a.csv", "--label", "y", status=2).err.startswith("jbayes: there are no labelled rows")
