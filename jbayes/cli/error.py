@@ -7,7 +7,7 @@ from typer import Option
 import jbayes as jb
 from jbayes.cli.confusion import MOST_TABULATED, Worst, with_sparse_cells
 from jbayes.cli.options import AsJson, ModelPath, Policy, Scheduler
-from jbayes.cli.terminal import note, number, print_json, print_table, row_progress, say
+from jbayes.cli.terminal import number, print_json, print_table, row_progress, say
 
 if TYPE_CHECKING:
     from jbayes.evaluation.comparison import Comparison
@@ -59,8 +59,6 @@ def error(
         key = jax.random.key(np.uint32(seed))
         run: Any = {"method": method, "rtol": rtol, "on_progress": on_progress, "executor": scheduler}
         both = compare(jb.simulate(key, model, n, truth=true_model, **run), model, true_model)
-    if rtol is not None and both.simulated.n == n:
-        note(f"stopped at {number(n)} samples, so the intervals may be wider than --rtol asks")
     theory = _theory(true_model or model)
     if as_json:
         print_json(
@@ -109,11 +107,14 @@ def _print_figures(both: "Comparison") -> None:
         if name == "error" and min(cell for cell in cells[:2] if cell is not None) < _LEAST_PRINTED:
             exact, estimate = both.figure("log_error")
             cells = [_from_log(log) for log in (exact, estimate.value, estimate.low, estimate.high)]
-        verdict = {None: "", False: "NO", True: "yes" if both.agrees(name, widths=1) else "yes*"}[both.agrees(name)]
+        verdicts = {False: "NO", True: "yes" if both.agrees(name, widths=1) else "yes*"}
+        verdict = "" if exact is None else "untested" if (agrees := both.agrees(name)) is None else verdicts[agrees]
         rows.append([name, *("none" if cell is None else cell for cell in cells), verdict])
     print_table("With 95% intervals", ["", "analytic", "simulated", "low", "high", "agree"], rows)
     if any(row[-1] == "yes*" for row in rows):
         say("  * a little outside the interval, as 1 run in 20 is by chance")
+    if any(row[-1] == "untested" for row in rows):
+        say("  untested: the interval is wider than the figure itself, so these samples cannot check it")
     if both.exact is None:
         say("  This model has no exact form.")
 

@@ -39,7 +39,15 @@ def where_possible(scores: Float[AnyArray, "C T"], x: AnyRows, violation: CellFu
     return module_of(scores).where(row_sums(x, lambda cells: abs(violation(cells))) == 0, scores, -np.inf)
 
 
+@jax.jit
+def has_negative(x: Float[Array, "T d"]) -> Array:
+    """For each row. The ONNX export knows this call by its name."""
+    return x.clip(max=0).sum(1) != 0
+
+
 def where_not_negative(scores: Float[AnyArray, "C T"], x: AnyRows) -> Float[AnyArray, "C T"]:
+    if isinstance(x, jax.Array):
+        return module_of(x).where(has_negative(x), -np.inf, scores)
     if isinstance(x, HostCells) and x.values.min(initial=0) >= 0:
         return scores
     # Terms of one sign cannot cancel, so this takes half the passes of `where_possible`.

@@ -95,6 +95,26 @@ def _for_any_rows(of_one_row: Callable[..., Array]) -> Any:
     return log_prob
 
 
+def _checking_rows(draw: Callable[..., Array]) -> Any:
+    """A user's sampler, with the shape of its result checked."""
+
+    @functools.wraps(draw)
+    def sample(self: Any, key: Array, y: Any) -> Array:
+        if (shape := np.shape(rows := draw(self, key, y))) != (wanted := (*np.shape(y), self.n_features)):
+            raise ValueError(
+                f"{type(self.unwrapped).__name__}.sample(key, y) gave shape {shape}, but must give {wanted}: "
+                "a row for each entry of y, and a column for each feature"
+            )
+        return rows
+
+    return sample
+
+
+def is_users(kind: type) -> bool:
+    """Whether a family's formulas are a user's code."""
+    return not kind.__module__.startswith("jbayes.") or "_calls_user" in vars(kind)
+
+
 class Family(Pytree):
     """The base of a density that can be registered, and so saved and fitted by name.
 
@@ -131,9 +151,10 @@ class Family(Pytree):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        leaves_only = cls.__module__.startswith("jbayes.") and not vars(cls).get("_calls_user")
+        if "sample" in vars(cls) and is_users(cls):
+            cls.sample = _checking_rows(cls.sample)  # type: ignore[method-assign]
         for name in {"log_prob", "log_terms", "sample"} & vars(cls).keys():
-            setattr(cls, name, copying_constants(vars(cls)[name], leaves_only))
+            setattr(cls, name, copying_constants(vars(cls)[name], leaves_only=not is_users(cls)))
         if "log_prob" in vars(cls):
             cls.log_prob = _for_any_rows(cls.log_prob)  # type: ignore[method-assign]
         if unknown := {mark for each in dataclasses.fields(cls) for mark in marks(each)} - {"static", *_VALID}:
@@ -215,7 +236,7 @@ class Family(Pytree):
             (n, d).
 
         Raises:
-            ValueError: when the density does not offer it.
+            ValueError: when the density does not offer it, or a subclass's result has another shape.
         """
         raise self._lacks("sample")
 

@@ -39,13 +39,17 @@ class Comparison(NamedTuple):
         return exact is not None and min(exact, simulated.value) > -np.inf
 
     def agrees(self, name: str, widths: float = _AGREEMENT_WIDTHS) -> bool | None:
-        """For "error" or "risk". None if there is nothing to compare."""
+        """For "error" or "risk". None if there is no exact value, or it is in an interval too wide to test it."""
         value, estimate = self.figure(name)
         if value is None:
             return None
         if name == "error" and value == 0 == estimate.value and self._has_logs():
             value, estimate = self.figure("log_error")
-        return is_within(value, estimate, widths)
+            is_sharp = estimate.high - max(value, estimate.value) < np.log(2) and estimate.low > -np.inf
+        else:
+            # A risk that underflows has no digits to test.
+            is_sharp = estimate.high <= estimate.low + max(abs(value), abs(estimate.value), 2 * np.finfo(float).tiny)
+        return is_within(value, estimate, widths) and (True if is_sharp else None)
 
 
 def compare(simulated: Simulation, model: Classifier, truth: Classifier | None = None) -> Comparison:

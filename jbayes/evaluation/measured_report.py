@@ -139,7 +139,12 @@ def report_of(
     invalid = judged.weights[judged.actions == n_actions].sum().item()
     unlabelled = every.weights[every.classes == n_classes].sum().item()
     if not len(counts.weights):
-        raise ValueError(f"there are no rows to evaluate: {invalid:g} are invalid and {unlabelled:g} have no label")
+        why = (
+            ". A row is invalid if it holds infinity or no class can produce it; all are if an optimiser has "
+            "stepped the model itself, and not the parameters from jb.unconstrain"
+        )
+        counted = f"{invalid:g} are invalid and {unlabelled:g} have no label"
+        raise ValueError(f"there are no rows to evaluate: {counted}{why * bool(invalid)}")
     if priors is not None and (absent := list(itertools.compress(model.classes, (priors > 0) & (counts.totals == 0)))):
         raise ValueError(f"class {listing(absent)} has no rows, so the sample cannot be reweighted to its prior")
     wrong = wrong_cells(model)

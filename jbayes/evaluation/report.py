@@ -147,7 +147,8 @@ def bounded_interval(mean: AnyArray, variance: AnyArray, count: AnyArray) -> tup
             normal = centre + special.ndtri(tail) * np.sqrt(spread / (count + 2))
             skewed = np.minimum(hits, misses) < _NEARLY_NORMAL
             beta = special.betaincinv(np.where(skewed, hits, 1), np.where(skewed, misses, 1), tail)
-        return np.where(spread > 0, np.where(skewed, beta, normal), mean)
+        # A mean within rounding of 1 may still have a spread.
+        return np.where((spread > 0) & (misses > 0), np.where(skewed, beta, normal), centre)
 
     return np.where(mean < _LEAST_MEAN, 0, np.minimum(end(0, _TAIL), mean)), np.maximum(end(1, 1 - _TAIL), mean)
 

@@ -74,4 +74,4 @@ def test_samples_and_simulations(kind):
     in_float64(model)
     x, y = model.sample(key, 50)
     assert (model.decide(x) == y).mean() > 0.8
-    assert jb.simulate(key, model, 1000).error.value < 0.1
+    assert jb.simulate(key, model, 1000, method="count").error.value < 0.1

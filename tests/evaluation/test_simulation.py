@@ -7,7 +7,7 @@ from scipy import stats
 
 import jbayes as jb
 from jbayes.densities import random_numbers
-from jbayes.evaluation.comparison import is_within
+from jbayes.evaluation.comparison import compare, is_within
 from jbayes.evaluation.report import bounded_interval
 from jbayes.evaluation.simulation import discontinuities, units
 from tests.error_oracles import diagonal, quick_jit
@@ -76,6 +76,7 @@ def test_intervals_cover_in_a_sweep_of_keys_and_models(method):
 
 
 @pytest.mark.parametrize("method", ["count", "conditional"])
+@pytest.mark.filterwarnings("ignore:1,000 samples are too few")
 def test_what_was_not_seen_is_not_ruled_out(method):
     for p in (3e-7, 1e-300):
         error = jb.simulate(KEY, with_error(p), 1000, method=method).error
@@ -145,6 +146,72 @@ def test_a_rule_that_is_too_cautious_still_has_its_rare_errors_found():
 def test_any_density_that_can_be_sampled(method):
     error = jb.simulate(KEY, jb.Classifier(Laplace()), 10**5, method=method).error
     assert abs(error.value - np.exp(-1) / 2) < 4 * error.stderr < 0.006
+
+
+class Waits(jb.Family):
+    """Exponentials of these `means`, whose sampler takes them from `drawn`."""
+
+    means: jax.Array
+    drawn: jax.Array
+
+    def log_prob(self, x):
+        return jax.scipy.stats.expon.logpdf(x, scale=self.means).sum(1)
+
+    def sample(self, key, y):
+        return jnp.asarray(self.drawn)[y] * jax.random.exponential(key, (len(y), 1))
+
+
+def test_a_sampler_that_disagrees_with_its_density_is_refused():
+    means, cut = np.array([[1.0], [5.0]]), np.log(5) / 0.8
+    right = jb.simulate(KEY, jb.Classifier(Waits(means, means)), 10**6).error
+    assert is_within((np.exp(-cut) - np.expm1(-cut / 5)) / 2, right, 2)
+    with pytest.raises(ValueError, match=r"of Waits describe different densities: the error rate is 0\.56"):
+        jb.simulate(KEY, jb.Classifier(Waits(means, 1 / means)), 10**6)
+    with pytest.raises(ValueError, match="describe different densities"):
+        jb.simulate(KEY, jb.Classifier(Waits(means, means * 1.02)), 10**6)
+
+
+@pytest.mark.slow
+def test_samplers_are_checked_in_traces_in_other_densities_and_with_many_classes():
+    means = np.array([[1.0], [5.0]])
+    slope = quick_jit(jax.value_and_grad(lambda means, scale: risk_of(Waits(means, scale * means))))
+    assert np.isfinite(np.append(*slope(means, 1.0))).all()
+    assert np.isnan(np.append(*slope(means, 1.2))).all()
+    with pytest.raises(ValueError, match="of Independent describe"):
+        risk_of(jb.Independent([Waits(means, 1 / means), jb.Poisson(means)]))
+    many = 1.5 ** np.arange(20)[:, None]
+    model = jb.Classifier(jb.Gaussian(many, many[..., None] ** 2), reject_cost=0.7)
+    assert 0 < jb.simulate(KEY, model, 10**5, truth=jb.Classifier(Waits(many, many))).risk.value < 1
+    with pytest.raises(ValueError, match="describe different densities"):
+        jb.simulate(KEY, model, 10**5, truth=jb.Classifier(Waits(many, 1.3 * many)))
+
+
+def test_a_sampler_of_the_wrong_shape_is_named():
+    class Flat(Laplace):
+        def sample(self, key, y):
+            return jnp.zeros(y.shape)
+
+    with pytest.raises(ValueError, match=r"Flat.sample\(key, y\) gave shape \((\d+),\), but must give \(\1, 1\)"):
+        jb.simulate(KEY, jb.Classifier(Flat()), 1000)
+
+
+def test_an_error_that_is_too_rare_for_the_samples_does_not_look_precise():
+    code, exact = jb.Classifier(jb.Bernoulli([[0.01] * 15, [0.99] * 15])), stats.binom.sf(7, 15, 0.01)
+    with pytest.warns(UserWarning, match="they show only that it is below 3.7e-05"):
+        report = jb.simulate(KEY, code, 10**5)
+    assert report.error.value < exact / 100
+    assert exact < report.error.stderr
+    assert exact < report.confusion.stderr.min()
+    assert_array_equal(report.confusion.high.diagonal(), 1)
+    assert report.log_error.stderr == pytest.approx(report.error.stderr / report.error.value)
+    assert compare(report, code).agrees("error") is None
+    assert compare(report, code.replace(density=jb.Bernoulli([[0.3] * 15, [0.7] * 15]))).agrees("error") is False
+
+
+def test_a_run_that_stops_short_of_rtol_warns():
+    with pytest.warns(UserWarning, match="stopped at 10,000 samples") as caught:
+        jb.simulate(KEY, with_error(0.1), 10**4, method="count", rtol=0.01)
+    assert caught[0].filename == __file__
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -105,7 +105,7 @@ def test_codes_never_collide(names, codes, nodata, dtype):
 def test_classes_that_were_given_names_keep_their_codes(cli):
     names = "--relabel", "2=water", "--relabel", "5=corn", "--relabel", "9=bare"
     cli("fit", "scene.tif", "--label", "labels.tif", "--density", "qda", *names, "-o", "named.jbayes")
-    cli("calibrate", "named.jbayes", "scene.tif", "--label", "labels.tif", *names, "-o", "calibrated.jbayes")
+    cli("calibrate", "named.jbayes", "scene.tif", "--label", "labels.tif", "-o", "calibrated.jbayes")
     assert jb.load("calibrated.jbayes").codes == (9, 5, 2)
     cli("score", "named.jbayes", "scene.tif", "-o", "map.tif", "--reject-cost", "0.9")
     codes, facts = read("map.tif")
@@ -114,6 +114,39 @@ def test_classes_that_were_given_names_keep_their_codes(cli):
     for relabel, expected in ({9: "crop", 5: "crop"}, {"2": 2, "crop": 5}), ({2: "w", 5: 2}, {"2": 2, "9": 9, "w": 1}):
         model = jb.fit_files("scene.tif", "labels.tif", "lda", relabel=relabel)
         assert dict(zip(model.classes, model.codes, strict=True)) == expected
+
+
+def test_a_label_image_is_read_by_the_codes_of_the_model():
+    def counts(model, labels, **options):
+        return jb.evaluate_files(model, "scene.tif", labels, probabilities=False, **options).counts
+
+    expected, named = counts(MODEL, "labels.tif"), MODEL.replace(classes=["water", "5", "bare"], codes=CODES)
+    assert_array_equal(counts(named, "labels.tif"), expected)
+    from_zero = write("z.tif", np.where(LABELS, LABELS - 2, 255).astype(np.uint8), nodata=255)
+    assert_array_equal(counts(named.replace(codes=CODES - 2), from_zero), expected)
+    other = write("other.tif", np.where(LABELS == 9, 7, LABELS))
+    assert_array_equal(counts(named, other, relabel={7: "bare"}), expected)
+    with pytest.raises(ValueError, match=r"^other.tif: label 7 is not among the classes"):
+        counts(named, other)
+    # An image that has another code for a class does not have the model's for it too.
+    with pytest.raises(ValueError, match=r"^labels.tif: label 9 is not among"):
+        counts(named, "labels.tif", relabel={7: "bare"})
+
+
+def test_a_background_that_is_not_zero_is_not_taken_for_a_class():
+    def classes(labels, relabel=None):
+        return jb.fit_files("scene.tif", write("y.tif", labels.astype(np.int16)), "lda", relabel=relabel).classes
+
+    for fill in 255, -9999:
+        with pytest.raises(ValueError, match=f"% of y.tif is {fill}, a usual mark for no data"):
+            classes(labels := np.where(LABELS, LABELS, np.int16(fill)))
+        assert classes(labels, {fill: None}) == (2, 5, 9)
+        assert len(classes(labels, {fill: fill})) == 4
+    assert classes(np.where(LABELS == 9, 255, LABELS)) == (2, 5, 255)
+    with pytest.raises(ValueError, match="holds 0, and has another mark"):
+        classes(np.where(LABELS, LABELS - 2, 255), {255: None})
+    with pytest.warns(jb.FitWarning, match="is the class 99, and no pixel is unlabelled"):
+        classes(np.where((LABELS > 0) & (np.arange(91) < 20), LABELS, 99))
 
 
 def test_a_model_that_cannot_leave_out_a_band_says_so(cli):
@@ -278,6 +311,15 @@ def test_a_question_about_label_zero_names_the_option_that_answers_it(cli):
     fit = "fit", "scene.tif", "--label", write("y.tif", LABELS // 9), "--density", "lda", "-o", "model.jbayes"
     assert "--relabel 0=0 if 0 is a class, or --relabel 0= if" in cli(*fit, status=2).err
     assert cli(*fit, "--relabel", "0=0", "--json").json["classes"] == [0, 1]
+    write("y.tif", np.where(LABELS, LABELS, np.int16(-1)))
+    assert "--relabel -1=-1 if -1 is a class, or --relabel -1= if" in cli(*fit, "--overwrite", status=2).err
+    assert cli(*fit, "--overwrite", "--relabel", "-1=", "--json").json["classes"] == [2, 5, 9]
+
+
+def test_cross_validation_of_pixels_says_that_neighbours_are_alike(cli):
+    command = "cross-validate", "scene.tif", "--label", "labels.tif", "--density", "lda"
+    assert "neighbouring pixels" in cli(*command).err
+    assert not cli(*command, "--groups", write("g.tif", np.indices(LABELS.shape, np.uint8)[1] // 7)).err
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import functools
 import numbers
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -10,7 +11,7 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from jbayes.arrays import AnyArray
+from jbayes.arrays import AnyArray, namespace
 from jbayes.decision.classifier import Classifier
 from jbayes.engine.cluster import Executor
 from jbayes.evaluation.callbacks import call_numpy
@@ -20,6 +21,7 @@ from jbayes.evaluation.report import Estimate, Report, named_classes
 from jbayes.evaluation.simulation import conditional, counting, importance, pairwise_importance, tallies, tilting, units
 from jbayes.evaluation.simulation.derivatives import with_derivatives
 from jbayes.evaluation.simulation.drawing import Experiment
+from jbayes.evaluation.simulation.sampler_check import checked_if_foreign
 from jbayes.evaluation.simulation.tail_laws import Classes
 from jbayes.evaluation.simulation.units import Totals
 from jbayes.pytree import is_traced
@@ -33,6 +35,10 @@ _MOST_JOINT_CLASSES = {"conditional": 16, "importance": 8}
 _MOST_TILT_NUMBERS = 1 << 24
 # Ranking rivals with unequal covariances takes C² d³ steps. Past this many, "auto" wants enough rows to repay them.
 _MOST_RANKING_STEPS = 1 << 30
+# An interval reaches at most so many standard errors. For a count, that changes only those of no event and of one.
+_MOST_REACH = 4
+# An estimate so many times below the upper end of its interval says nothing of the error's size.
+_UNRESOLVED = 100
 
 
 @brief
@@ -40,6 +46,9 @@ _MOST_RANKING_STEPS = 1 << 30
 @dataclass(frozen=True)
 class Simulation(Report[Estimate]):
     """A `Report` of `Estimate`s, from `simulate`. A `confusion` of hundreds of classes is computed when first read.
+
+    The samples' own spread says nothing of events that they all missed. So each `stderr` is at least a quarter of the
+    distance to the farther end of its interval, which allows for those.
 
     Attributes:
         log_error: the natural logarithm of `error`, which under importance sampling does not underflow.
@@ -88,6 +97,9 @@ def simulate(
         "conditional"  sum_j loss[a, j] P(j|x)                x from the truth
         "importance"   sum_j loss[a, j] P(j) p(x|j) / g(x)    x from g, which favours the boundaries
 
+    A call that is not traced warns if `n` samples do not reach `rtol`, or if the error may be over 100 times its
+    estimate.
+
     Args:
         key: a JAX random key. The same key gives the same answer on any cores or devices, up to rounding.
         model: the classifier whose rule is judged.
@@ -103,8 +115,9 @@ def simulate(
         A `Simulation`.
 
     Raises:
-        ValueError: when the method does not serve these classes, or the truth yields rows that are impossible under
-            every class of the model. Under a trace such rows give NaN.
+        ValueError: when the method does not serve these classes, the truth yields rows that are impossible under
+            every class of the model, or "conditional" finds that your own density's `sample` disagrees with its
+            `log_prob`. Under a trace the last two give NaN.
 
     Examples:
         >>> import jax, jbayes as jb
@@ -130,6 +143,8 @@ def simulate(
     shape = len(model.actions), model.n_classes
     listed = tallies.is_large(shape) and not traced
     experiment, estimator = _prepare(method, model, truth, dtype, listed, n)
+    if method == "conditional":
+        experiment = checked_if_foreign(experiment, model, dtype)
     summary = functools.partial(_summary, shape, float(np.finfo(dtype).tiny))
 
     def is_enough(totals: Totals) -> Any:
@@ -142,7 +157,11 @@ def simulate(
     else:
         totals = units.run(experiment, key, n, None if rtol is None else is_enough, on_progress, executor)
         counting.check_all_valid(totals.sums[1])
+        for agreement in totals.sums[2:]:
+            agreement.require(totals.n, truth or model)
         fields = summary(totals, estimator) if listed else _tabulated(summary(totals, estimator))
+        _warn_if_loose(fields, totals.n, rtol)
+    fields = {name: _with_cautious_stderr(own, logs=name == "log_error") for name, own in fields.items()}
     if named_classes(model).max() < 0:
         fields |= {"error": None, "log_error": None}
     report = Simulation(**fields, n=totals.n, method=method)
@@ -203,9 +222,39 @@ def _unknown(shape: tuple[int, int]) -> dict[str, Any]:
 
 
 def _summary(shape: tuple[int, int], tiny: float, totals: Totals, estimator: Estimator) -> dict[str, Any]:
-    n, (sums, n_invalid) = totals.exact()
-    # Only a trace reports on rows that have no posterior, since it cannot raise.
-    return estimator.report(sums, n, tiny) if n_invalid == 0 and tallies.all_finite(sums) else _unknown(shape)
+    n, (sums, n_invalid, *agreements) = totals.exact()
+    # Only a trace reports on a wrong sampler or on rows that have no posterior, since it cannot raise.
+    sound = n_invalid == 0 and not any(own.failures().any() for own in agreements)
+    return estimator.report(sums, n, tiny) if sound and tallies.all_finite(sums) else _unknown(shape)
+
+
+@np.errstate(invalid="ignore", over="ignore")
+def _with_cautious_stderr(figure: Any, logs: bool = False) -> Any:
+    """An estimate, or a function that computes one. The `stderr` of `logs` is the relative one of their figure."""
+    if callable(figure):
+        return functools.partial(_computed_cautiously, figure)
+    xp = namespace(figure)
+    ends = figure.high - figure.value, figure.low - figure.value
+    least = xp.maximum(*(abs(xp.expm1(end) if logs else end) for end in ends)) / _MOST_REACH
+    return figure._replace(stderr=xp.where(least > figure.stderr, least, figure.stderr)[()])
+
+
+def _computed_cautiously(compute: Callable[[], Estimate]) -> Estimate:
+    return _with_cautious_stderr(compute())
+
+
+def _warn_if_loose(fields: dict[str, Any], n: int, rtol: float | None) -> None:
+    error, logs = fields["error"], fields["log_error"]
+    if -np.inf < logs.value < logs.high - np.log(_UNRESOLVED) and error.high > np.finfo(float).tiny:
+        message = (
+            f"{n:,} samples are too few for so rare an error: they show only that it is below {error.high:.2g}, and "
+            f"the estimate {error.value:.2g} may be far too small"
+        )
+    elif rtol is not None and not _is_precise(fields, rtol):
+        message = f"stopped at {n:,} samples, with intervals wider than the rtol of {rtol:g} asks"
+    else:
+        return
+    warnings.warn(message, stacklevel=3)
 
 
 def _tabulated(fields: dict[str, Any]) -> dict[str, Any]:
