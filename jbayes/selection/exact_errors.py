@@ -20,6 +20,8 @@ from jbayes.selection.matrices import blocks, variances
 
 _LEAST_SIZE = 4
 _BATCH_NUMBERS = 1024
+# In deviations. The midpoint rule is then right to 1e-11, which the difference of two tails no longer is.
+_NARROW = 1e-5
 
 
 def log_errors(gap: AnyArray, own: AnyArray, priors: AnyArray, subsets: AnyArray, wanted: AnyArray) -> AnyArray:
@@ -58,7 +60,7 @@ def one_feature_errors(gaps: AnyArray, cov: AnyArray, priors: AnyArray, features
     return jax.vmap(error)(means, own)
 
 
-@np.errstate(divide="ignore", invalid="ignore")
+@np.errstate(divide="ignore", invalid="ignore", over="ignore")
 def _line_error(means: np.ndarray, deviations: np.ndarray, priors: np.ndarray) -> float:
     """`bayes_error` on a line, with nothing to compile: each class's mass on the intervals where a rival wins."""
     heights, total = np.log(priors / deviations), 0.0
@@ -76,10 +78,15 @@ def _line_error(means: np.ndarray, deviations: np.ndarray, priors: np.ndarray) -
         # A wider rival wins outside its roots, and any other between them.
         lows = np.append(low[crosses & ~wider], [-np.inf, high[wider].min(initial=np.inf)])
         highs = np.append(high[crosses & ~wider], [low[wider].max(initial=-np.inf), np.inf])
-        highs = np.maximum.accumulate(highs[order := lows.argsort()])
-        lows = np.maximum(lows[order], np.append(-np.inf, highs[:-1]))
-        lows, highs = lows[lows < highs], highs[lows < highs]
-        total += prior * np.where(lows > 0, ndtr(-lows) - ndtr(-highs), ndtr(highs) - ndtr(lows)).sum()
+        widths = np.append((2 * np.sqrt(gap * gap + a * lead) / a)[crosses & ~wider], [np.inf, np.inf])
+        lows, highs, widths = (each[lows.argsort()] for each in (lows, highs, widths))
+        # What earlier intervals cover is left out. A width comes from the ends only then, since those may cancel.
+        covered = np.append(-np.inf, np.maximum.accumulate(highs)[:-1])
+        lows, widths = np.maximum(lows, covered), np.where(covered > lows, highs - covered, widths)
+        masses = np.where(lows > 0, ndtr(-lows) - ndtr(-highs), ndtr(highs) - ndtr(lows))
+        middles = (lows + highs) / 2
+        midpoint_rule = widths * np.exp(-(middles**2) / 2) / np.sqrt(2 * np.pi)
+        total += prior * np.where(widths * (1 + abs(middles)) < _NARROW, midpoint_rule, masses)[widths > 0].sum()
     return total
 
 

@@ -14,6 +14,7 @@ import jbayes as jb
 from jbayes.engine import plan
 from jbayes.selection import enumeration, kernels, search
 from jbayes.selection.counting import Combinations
+from jbayes.selection.exact_errors import one_feature_errors
 from jbayes.selection.tails import least_pair_error
 from tests.selection_oracle import allowed, chain, random_classes, ranked, score
 
@@ -309,3 +310,13 @@ def test_counts_past_32_and_64_bits(n, k):
         [*range(1, k + 1)],
     ]
     assert combinations.rows(range(combinations.count - 1, combinations.count)).tolist() == [[*range(n - k, n)]]
+
+
+def test_the_error_on_one_feature_keeps_its_digits_beside_a_narrow_class():
+    means, deviations, priors = np.array([0.0, 0.7]), np.array([1.0, 1e-13]), np.array([0.4, 0.6])
+    found = one_feature_errors(means[1:, None], deviations[:, None, None] ** 2, priors, np.array([0]))
+    # The wide class is flat across the narrow one, which wins within `reach` of its own deviations.
+    height = priors[0] * stats.norm.pdf(means[1])
+    reach = np.sqrt(2 * np.log(priors[1] * stats.norm.pdf(0) / (deviations[1] * height)))
+    expected = 2 * reach * deviations[1] * height + 2 * priors[1] * stats.norm.sf(reach)
+    assert found[0] == pytest.approx(expected, rel=1e-9, abs=0)

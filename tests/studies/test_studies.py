@@ -26,6 +26,8 @@ def test_error_command(cli, fish):
     assert report["simulated"]["risk"]["value"] == jb.simulate(jax.random.key(1), fish, 1e5).risk.value
     assert (report["agree"], report["snr"]) == ({"error": True, "risk": True}, 1.5)
     assert "0.018913" in cli("error", CONFIGS / "fish.toml", "--rtol", 0.01).out
+    rare = cli("error", CONFIGS / "fish.toml", "-n", 10, "--method", "count", "--rtol", 0.1, "--seed", 1)
+    assert (rare.out.count("untested"), rare.err.count("note: stopped at 10 samples")) == (3, 1)
     assert "n is 0" in cli("error", CONFIGS / "fish.toml", "-n", 0, status=2).err
 
 
