@@ -40,7 +40,7 @@ def calibrate(
     from jbayes.fitting.calibration import calibrate_on
 
     model = jb.load(model_path)
-    batch = reading.rows(model, data, label, weights, max_missing=max_missing)
+    batch = reading.rows(model, data, label, weights, **_columns(model, max_missing))
     _finish(calibrate_on(model, batch), out.output, as_json)
 
 
@@ -63,21 +63,24 @@ def operating_point(
     outlier_rate: Annotated[
         float | None, Option(metavar="P", help="The greatest share of rows that may be rejected as outliers.")
     ] = None,
+    action: Annotated[
+        str | None, Option(metavar="NAME", help="The action that --reject-rate caps, such as review. [default: reject]")
+    ] = None,
     max_missing: MaxMissing = None,
     as_json: AsJson = False,
 ) -> None:
     """Cap a model's false alarms or rejections, on rows that it has not seen.
 
-    It sets thresholds so that the rate holds on new rows with 95% confidence.
+    It sets thresholds so that the rate holds on new rows with 95% confidence. The model that it writes holds them,
+    and any --policy, so score needs no other option.
 
     Example: jbayes operating-point model.jbayes test.csv --reject-rate 0.1 -o capped.jbayes
     """
-    from jbayes.fitting.operating_point import set_thresholds
+    from jbayes.fitting.operating_point import Targets
 
-    model = policy.load(model_path)
-    batch = reading.rows(model, data, label, max_missing=max_missing)
-    adjusted = set_thresholds(model, batch, label is not None, false_alarm, reject_rate, outlier_rate)
-    _finish(adjusted, out.output, as_json)
+    targets = Targets(model := jb.load(model_path), policy.read(), action, false_alarm, reject_rate, outlier_rate)
+    batch = reading.rows(model, data, label, **_columns(model, max_missing, targets.schema))
+    _finish(targets.met_on(batch, label is not None), out.output, as_json)
 
 
 def adapt_priors(
@@ -103,9 +106,17 @@ def adapt_priors(
     if (reference is None) != (label is None):
         raise ValueError("reference rows need both --reference FILE and --label COL")
     model = jb.load(model_path)
-    batch = reading.rows(model, data, None, weights, max_missing=max_missing)
-    known = None if reference is None else reading.rows(model, [reference], label, max_missing=max_missing)
+    batch = reading.rows(model, data, None, weights, **_columns(model, max_missing))
+    known = None if reference is None else reading.rows(model, [reference], label, **_columns(model, max_missing))
     _finish(adapt_priors_on(model, batch, known), out.output, as_json)
+
+
+def _columns(model: Any, max_missing: float | None, schema: Any = None) -> dict[str, Any]:
+    """What to read besides the features: the columns of the policy that a model's budget holds, or of a schema."""
+    from jbayes.decision.scoring import Scorer
+
+    schema = schema or Scorer(model).schema
+    return {"key": schema.key, "amounts": schema.amounts, "max_missing": max_missing}
 
 
 def _finish(model: Any, output: Path, as_json: bool) -> None:

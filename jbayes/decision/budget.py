@@ -76,7 +76,7 @@ def read_budget(given: Any, classes: Sequence[Label], actions: Sequence[Label]) 
         return None
     if not (
         isinstance(given, Budget)
-        and np.shape(given.cost) in ((), (len(classes),))
+        and getattr(given.cost, "shape", ()) in ((), (len(classes),))
         and given.action in range(len(actions))
         and all(action in range(len(actions)) and j in range(len(classes)) for action, j, *_ in given.cells)
     ):

@@ -14,6 +14,10 @@ from jbayes.support.labels import Label, as_labels, find_labels, listing
 from jbayes.support.reprs import brief
 
 REJECT = "reject"
+DEPENDS_ON_COLUMN = (
+    "these priors or losses depend on a column, which a model cannot hold: give them as the policy when "
+    "you score or evaluate rows, or set an operating point"
+)
 # From so many classes on, the default loss is not written out.
 _MANY_CLASSES = 128
 _LEAST_INCOMPLETE_TEMPERATURE = 0.5
@@ -71,9 +75,18 @@ def is_zero_one(loss: AnyArray) -> bool:
     return is_large_zero_one(loss) or (not is_traced(loss) and np.array_equal(loss, zero_one_view(loss.shape[-1])))
 
 
+def priors_need_a_column(priors: Any) -> bool:
+    # A class may be called "column", but its prior is a number.
+    return isinstance(priors, Mapping) and (
+        isinstance(priors.get("column"), str) or any(isinstance(value, Mapping | list) for value in priors.values())
+    )
+
+
 def read_priors(priors: Any, classes: Sequence[Label]) -> AnyArray:
     if priors is None:
         return parameter(np.full(len(classes), 1 / len(classes)), "priors")
+    if priors_need_a_column(priors):
+        raise ValueError(DEPENDS_ON_COLUMN)
     priors = parameter(in_order(priors, classes, "priors", "classes"), "priors")
     if priors.shape != (len(classes),):
         raise ValueError(f"priors has shape {priors.shape}, but must have one entry for each of {len(classes)} classes")
@@ -101,6 +114,8 @@ def read_loss(loss: Any, actions: Any, classes: tuple[Label, ...]) -> tuple[AnyA
     loss = in_order(loss, actions, "loss", "actions")
     if isinstance(loss, list | tuple) and len(loss) == len(actions):
         loss = [in_order(row, classes, f"loss[{a!r}]", "classes") for a, row in zip(actions, loss, strict=True)]
+        if any(dict in map(type, row) for row in loss if isinstance(row, list | tuple)):
+            raise ValueError(DEPENDS_ON_COLUMN)
     loss = parameter(loss, "loss", finite=False)
     if loss.shape != (len(actions), len(classes)) or not actions:
         raise ValueError(

@@ -10,9 +10,11 @@ import numpy as np
 
 from jbayes.data.columns import CellError, encode_labels, number_column
 from jbayes.data.schema import Schema
+from jbayes.decision.budget import OTHER_LOSS, Budget
 from jbayes.decision.classifier import Classifier
-from jbayes.decision.policy import read_priors
+from jbayes.decision.policy import DEPENDS_ON_COLUMN, priors_need_a_column, read_priors
 from jbayes.engine.rows import Columns, Rows
+from jbayes.pytree import is_traced
 from jbayes.support.labels import Label, as_labels, find_labels, listing
 
 _KEYS = ("priors", "loss", "actions", "reject_cost")
@@ -53,6 +55,16 @@ class RowPolicy:
         """The action and the true class of each of `cells`."""
         return tuple((cell.action, cell.true_class) for cell in self.cells)
 
+    def budget(self, action: int, cost: Any) -> Budget:
+        """A budget that holds this policy."""
+        keyed = self.priors and (self.priors.column, self.priors.keys, tuple(map(tuple, self.priors.table.tolist())))
+        return Budget(action, cost, tuple(map(tuple, self.cells)), keyed)
+
+    @classmethod
+    def held_by(cls, budget: Budget) -> "RowPolicy":
+        keyed = KeyedPriors(budget.priors[0], budget.priors[1], np.array(budget.priors[2])) if budget.priors else None
+        return cls(keyed, tuple(LossCell(*cell) for cell in budget.cells))
+
     def width(self, model: Classifier) -> int:
         """The numbers that the overrides of one row hold."""
         return model.n_classes * (self.priors is not None) + len(self.cells)
@@ -90,14 +102,56 @@ def _key_indices(priors: KeyedPriors, keys: Any) -> np.ndarray:
 
 
 def apply_policy(model: Classifier, policy: Mapping[str, Any] | None) -> tuple[Classifier, RowPolicy]:
-    """The model with the parts of a policy that hold for all rows, and the parts that depend on columns."""
+    """The model with the parts of a policy that hold for all rows, and the parts that depend on columns.
+
+    A model with a budget brings the policy that it was set for, and takes no other loss.
+    """
+    changes = _checked(model, policy)
+    if (budget := model.budget) is None:
+        return _apply(model, changes, RowPolicy())
+    held = RowPolicy.held_by(budget)
+    if costs := {name: changes.pop(name) for name in _KEYS[1:] if name in changes}:
+        (own, _), (asked, by_row) = without_budget(model, None), without_budget(model, costs)
+        same = own.actions == asked.actions and set(held.cells) == set(by_row.cells)
+        # Alone, this asks for no rejections.
+        lifts = costs.keys() == {"reject_cost"} and budget.cost is None
+        if lifts or not (same and np.array_equal(own.loss_matrix, asked.loss_matrix)):
+            raise ValueError(OTHER_LOSS)
+    return _apply(_fixed_part(model), changes, held)
+
+
+def without_budget(model: Classifier, policy: Mapping[str, Any] | None) -> tuple[Classifier, RowPolicy]:
+    """`apply_policy`, with any budgeted action back at its real cost."""
+    changes = _checked(model, policy)
+    if model.budget is None:
+        return _apply(model, changes, RowPolicy())
+    return _apply(_fixed_part(model).replace(budget=None), changes, RowPolicy.held_by(model.budget))
+
+
+def _fixed_part(model: Classifier) -> Classifier:
+    if (budget := model.budget) is None or not budget.needs_columns:
+        return model
+    return model.derived("fixed part", lambda: model.replace(budget=Budget(budget.action, budget.cost)))
+
+
+def _checked(model: Classifier, policy: Mapping[str, Any] | None) -> dict[str, Any]:
     if not isinstance(model, Classifier):
         raise ValueError(f"the model is a {type(model).__name__}, but must be a Classifier: jb.load reads a saved one")
+    if not is_traced(model.priors) and not (least := np.asarray(model.priors).min()) >= 0:
+        raise ValueError(
+            f"the model has a prior of {least:.3g}, as when an optimiser has stepped the model itself: "
+            "train the parameters from jb.unconstrain, which keep it valid"
+        )
     if policy is not None and not (isinstance(policy, Mapping) and set(policy) <= set(_KEYS)):
         raise ValueError(f"policy must be a dict with some of the keys {listing(_KEYS)}, as jb.load_policy gives")
-    changes, by_row = dict(policy or {}), RowPolicy()
-    if _priors_need_a_column(changes.get("priors")):
-        by_row = RowPolicy(_read_keyed_priors(changes.pop("priors"), model))
+    return dict(policy or {})
+
+
+def _apply(model: Classifier, changes: dict[str, Any], held: RowPolicy) -> tuple[Classifier, RowPolicy]:
+    """What the `changes` do not name stays as in `held`."""
+    by_row = RowPolicy(None if "priors" in changes else held.priors, () if "loss" in changes else held.cells)
+    if priors_need_a_column(changes.get("priors")):
+        by_row = dataclasses.replace(by_row, priors=_read_keyed_priors(changes.pop("priors"), model))
     if rules := _loss_rules(changes.get("loss")):
         # Numbered marks go through the model's own ordering of actions and classes, and show where each rule lands.
         numbers = iter(range(1, len(rules) + 1))
@@ -115,24 +169,14 @@ def apply_policy(model: Classifier, policy: Mapping[str, Any] | None) -> tuple[C
 def with_policy_columns(schema: Schema, policy: Any) -> Schema:
     """A schema that also reads the columns on which a policy depends. `apply_policy` checks the policy itself."""
     given = policy if isinstance(policy, Mapping) else {}
-    key = given["priors"].get("column") if _priors_need_a_column(given.get("priors")) else None
+    key = given["priors"].get("column") if priors_need_a_column(given.get("priors")) else None
     amounts = dict.fromkeys(str(_checked_rule(rule)["column"]) for rule in _loss_rules(given.get("loss")))
     return dataclasses.replace(schema, key=None if key is None else str(key), amounts=tuple(amounts))
 
 
 def refuse_columns(policy: Mapping[str, Any]) -> None:
-    if _priors_need_a_column(policy.get("priors")) or _loss_rules(policy.get("loss")):
-        raise ValueError(
-            "these priors or losses depend on a column, which a model cannot hold: give them as the policy when "
-            "you score or evaluate rows"
-        )
-
-
-def _priors_need_a_column(priors: Any) -> bool:
-    # A class may be called "column", but its prior is a number.
-    return isinstance(priors, Mapping) and (
-        isinstance(priors.get("column"), str) or any(isinstance(value, Mapping | list) for value in priors.values())
-    )
+    if priors_need_a_column(policy.get("priors")) or _loss_rules(policy.get("loss")):
+        raise ValueError(DEPENDS_ON_COLUMN)
 
 
 def _read_keyed_priors(priors: Mapping[str, Any], model: Classifier) -> KeyedPriors:

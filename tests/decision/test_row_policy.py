@@ -3,6 +3,7 @@
 import pickle
 from pathlib import Path
 
+import jax
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -91,3 +92,12 @@ def test_mistakes_in_a_policy(old, new, message):
     Path("policy.toml").write_text(POLICY.read_text().replace(old, new))
     with pytest.raises(ValueError, match=message):
         jb.score(MODEL, ROWS, policy=jb.load_policy("policy.toml"))
+
+
+def test_a_model_that_an_optimiser_has_spoilt_says_so():
+    with pytest.raises(ValueError, match=r"prior of -.*jb\.unconstrain"):
+        jb.score(jax.tree.map(lambda leaf: leaf - 1 if leaf is MODEL.priors else leaf, MODEL), X)
+    with pytest.raises(ValueError, match=r"2000 are invalid.*jb\.unconstrain"):
+        jb.evaluate(
+            jax.tree.map(lambda leaf: leaf * np.nan if leaf is MODEL.density.means else leaf, MODEL), ROWS, "outcome"
+        )

@@ -1,13 +1,16 @@
 """Rates and priors that hold although the densities are wrong."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.sparse
 from numpy.testing import assert_array_equal
 from scipy import stats
 
 import jbayes as jb
+from tests.persistence.runtime import session_of
 
 
 def skewed(n, seed, rate=0.3):
@@ -55,6 +58,28 @@ def test_a_simulation_rejects_outliers_too():
         )
     with pytest.raises(jb.NoExactFormError):
         jb.analyze(model)
+
+
+@pytest.mark.slow
+def test_an_outlier_level_near_one_is_applied_in_float64_or_not_at_all():
+    x = np.random.default_rng(0).normal(size=(1000, 20)).astype(np.float32)
+    model = jb.operating_point(jb.Classifier(jb.Gaussian(np.zeros((2, 20)), 16 * np.eye(20))), x, outlier_rate=0.05)
+    distances = (x.astype(float) ** 2).sum(1)
+    expected = 2 * (distances >= np.sort(distances)[-allowed(1000, 0.05)])
+    assert 1 - model.outlier_level < 1e-6
+    for rows in x, scipy.sparse.csr_array(x):
+        assert_array_equal(model.decide(rows), expected)
+        assert_array_equal(jb.score(model, rows, "decision").decision, expected)
+    assert jb.score(model, x, ["decision", "typicality"]).typicality.dtype == np.float32
+    assert_array_equal(session_of(jb.to_onnx(model)).run(["decision"], {"x": x})[0], expected)
+    with jax.enable_x64(True):
+        assert_array_equal(jax.jit(model.decide)(x.astype(float)), expected)
+    key = jax.random.key(0)
+    assert jb.simulate(key, model, 1000).action_rates.value[2] == 1
+    for call in lambda: model.decide(jnp.asarray(x)), lambda: jax.jit(lambda key: jb.simulate(key, model, 1000))(key):
+        with pytest.raises(ValueError, match="float32 cannot apply"):
+            call()
+    assert jax.jit(jb.Classifier.decide)(model, np.stack([x[0], 10 * x[0]])).tolist() == [jb.INVALID, 2]
 
 
 def test_reference_rows_make_the_priors_of_any_model_right(cli):
