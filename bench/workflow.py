@@ -71,6 +71,16 @@ def _adjusting(n: int) -> Iterator[Duel]:
     by_hand = functools.partial(fastest(whole_or_in_chunks(risks, _CLASSES), chances), chances)
     yield Duel(f"Posteriors, risks, {n:,}", lambda: wrapped.risk(chances), [by_hand], largest_difference, 1e-9)
 
+    lda = jb.fit(other_x, other_y, "lda", ddof=0)
+    solvers = (LinearDiscriminantAnalysis(solver=solver).fit(other_x, other_y) for solver in ("svd", "eigen"))
+    projections = [functools.partial(fastest(whole_or_in_chunks(own.transform, _CLASSES - 1), x), x) for own in solvers]
+
+    def spread_gap(ours: np.ndarray, theirs: np.ndarray) -> float:
+        # The axes' signs are free, and one solver does not centre.
+        return largest_difference(ours.std(0), theirs.std(0))
+
+    yield Duel(f"transform, {n:,}", lambda: lda.transform(x), projections, spread_gap, 1e-3)
+
     detector, two = jb.fit(other_x, other_y % 2, "qda", ddof=0), _qda().fit(other_x, other_y % 2)
     binary, alarm = y % 2, fastest(whole_or_in_chunks(two.predict_proba, 2), x)
 
