@@ -14,6 +14,7 @@ from typing import Any
 
 import jax
 
+from jbayes.engine.backends import xla
 from jbayes.engine.backends.fused import program
 from jbayes.engine.workers import core_count
 
@@ -49,6 +50,7 @@ def first_call(job: Callable[[], Any]) -> tuple[float, Any]:
     """The time and result of a job that finds nothing compiled."""
     jax.clear_caches()
     program._compiled.cache_clear()
+    xla._built.cache_clear()
     return timed(job)
 
 

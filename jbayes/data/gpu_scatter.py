@@ -114,7 +114,7 @@ def gpu_sums(
     used = labelled if diagonal else labelled & ~jnp.isnan(x).any(1)
     keys = jnp.where(used, codes, n_classes).astype(np.min_scalar_type(n_classes))
     size = 1 << int(np.clip(len(x) // (4 * n_classes), *_TILE_ROWS)).bit_length() - 1
-    narrow = x.shape[1] <= _MOST_UNROLLED_FEATURES and n_classes <= _MOST_UNSORTED_CLASSES
+    narrow = not (diagonal or pooled) and x.shape[1] <= _MOST_UNROLLED_FEATURES and n_classes <= _MOST_UNSORTED_CLASSES
     tiles = (_masked_tiles if narrow else _sorted_tiles)(keys, n_classes, size)
     shares = jnp.where(tiles.live, np.float64(1) if weights is None else _take(weights, tiles.rows), 0)
     counts, squares_only = shares.sum(1), diagonal or pooled

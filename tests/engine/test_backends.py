@@ -53,7 +53,7 @@ def test_a_broken_kernel_falls_back(fault, monkeypatch, caplog):
 @pytest.mark.parametrize("error", [0, 1e-3])
 def test_the_probe_finds_a_wrong_answer(error, monkeypatch, caplog):
     monkeypatch.setattr(mosaic_kernel, "run", lambda program, scales, x, each: jax.numpy.exp(x * scales) + error)
-    probe = PerDevice(mosaic._probe)
+    probe = PerDevice(lambda device: mosaic._probe(mosaic._scoring, device))
     # It is first called inside a caller's trace.
     jax.jit(probe.here)()
     assert probe.here() is (error == 0)

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jbayes as jb
-from jbayes.engine.backends.mosaic import passes_probe
+from jbayes.engine.backends.mosaic import passes_drawing_probe, passes_probe
 from tests import families
 from tests.job_answers import MOMENT_SHAPES, check_hard_moments
 from tests.oracles import KINDS, answers, assert_same_moments, awkward_sample, draw, random_model
@@ -81,6 +81,7 @@ def test_the_fused_kernel_really_runs():
     if jax.devices()[0].compute_capability != "9.0":
         pytest.skip("the fused kernel needs a Hopper card")
     assert passes_probe.here()
+    assert passes_drawing_probe.here()
     posterior, x = random_model("qda", 3, 4).posterior, jnp.ones((400_000, 4))
     assert "mosaic_gpu" in jax.jit(posterior).lower(x).as_text()
     with jb.use_backend("xla"):

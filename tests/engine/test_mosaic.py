@@ -73,3 +73,9 @@ def test_counts_are_those_of_the_cpu(kind, runs):
         report = jb.simulate(KEY, model, 140_000, method="count")
     assert runs
     assert_array_equal(figures(report), figures(jb.simulate(KEY, model, 140_000, method="count")))
+
+
+@pytest.mark.parametrize("make", [mosaic._scoring, mosaic._drawing])
+def test_a_sound_kernel_passes_its_probe(make, runs):
+    assert mosaic._probe(make, jax.devices()[0])
+    assert runs

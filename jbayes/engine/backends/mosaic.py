@@ -5,6 +5,8 @@ It rests on a low-level API that changes between releases of JAX, so no failure 
 
 import functools
 import logging
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,6 +17,7 @@ from jax import lax
 from jbayes.engine import plan
 from jbayes.engine.backends import scalars
 from jbayes.engine.backends.backend import Arrays, Backend, RowFunction
+from jbayes.engine.backends.threefry import threefry
 from jbayes.engine.backends.xla import grouped, tiled
 from jbayes.engine.devices import Device, PerDevice, current_device
 
@@ -35,20 +38,20 @@ class Mosaic(Backend):
         if len(rows) > 1:
             return None
         x = jax.ShapeDtypeStruct((1, *rows["x"].shape), rows["x"].dtype)
-        if (kernel := _checked(lambda params, rows: function(params[0], rows), (params, ()), x)) is None:
+        if (kernel := _checked(lambda params, rows: function(params[0], rows), (params, ()), x, passes_probe)) is None:
             return None
         cuda, default = functools.partial(of_one_group, kernel), functools.partial(tiled, function, width)
         return functools.partial(lax.platform_dependent, cuda=cuda, default=default)
 
     def for_groups(self, function: RowFunction, params: tuple[Any, Any], rows: Arrays) -> RowFunction | None:
-        if len(rows) > 1 or (kernel := _checked(function, params, rows["x"])) is None:
+        if len(rows) > 1 or (kernel := _checked(function, params, rows["x"], passes_drawing_probe)) is None:
             return None
         return functools.partial(
             lax.platform_dependent, cuda=lambda params, rows: kernel(params, rows["x"]), default=grouped(function)
         )
 
 
-def _checked(function: RowFunction, params: tuple[Any, Any], x: Any) -> Any:
+def _checked(function: RowFunction, params: tuple[Any, Any], x: Any, probe: PerDevice[bool]) -> Any:
     """The kernel for groups of rows x, (G, T, d), if it is worth compiling and works on this device."""
     # The kernel is tuned and tested on Hopper cards only.
     hopper = plan.forced.value or getattr(current_device(), "compute_capability", None) == "9.0"
@@ -56,7 +59,7 @@ def _checked(function: RowFunction, params: tuple[Any, Any], x: Any) -> Any:
         return None
     try:
         kernel = _lowered(function, params, x, min(_MOST_STEPS, count // _ROWS_PER_STEP))
-        return kernel if kernel is not None and (plan.on_cpu() or passes_probe.here()) else None
+        return kernel if kernel is not None and (plan.on_cpu() or probe.here()) else None
     except Exception as error:
         _log.warning("the fused GPU kernel failed, so XLA is used: %r", error)
         return None
@@ -93,16 +96,33 @@ def _lowered(function: RowFunction, params: tuple[Any, Any], x: Any, most_steps:
     return kernel
 
 
-def _probe(device: Device) -> bool:
+def _probe(make: Callable[[], tuple[Any, ...]], device: Device) -> bool:
     """Whether a tiny kernel runs on this device, and gives NumPy's answer."""
-    scales, x = np.array([0.5, -1, 2], np.float32), np.linspace(-1, 1, 3000, dtype=np.float32).reshape(1, -1, 3)
+    function, params, x, expected = make()
     try:
-        kernel = _lowered(lambda params, rows: jnp.exp(rows["x"] * params[0]), (scales, ()), x, _MOST_STEPS)
-        np.testing.assert_allclose(kernel((scales, ()), x), np.exp(x * scales), rtol=1e-5)
+        with jax.enable_x64(x.dtype == np.float64):
+            found = _lowered(function, params, x, _MOST_STEPS)(params, x)
+        np.testing.assert_allclose(found, expected, rtol=64 * np.finfo(x.dtype).eps)
     except Exception as error:
         _log.warning("the fused GPU kernel failed its probe on %s, so XLA is used: %r", device, error)
         return False
     return True
 
 
-passes_probe = PerDevice(_probe)
+def _scoring() -> tuple[Any, ...]:
+    scales, x = np.array([0.5, -1, 2], np.float32), np.linspace(-1, 1, 3000, dtype=np.float32).reshape(1, -1, 3)
+    return lambda params, rows: jnp.exp(rows["x"] * params[0]), (scales, ()), x, np.exp(x * scales)
+
+
+def _drawing() -> tuple[Any, ...]:
+    """What a sampler needs besides: groups, unsigned integers and float64."""
+
+    def draw(xp: Any, seed: Any, x: Any) -> Any:
+        words = [each.astype(np.uint32) for each in (seed, seed / 2, x, x + 1)]
+        return xp.sqrt(xp.log(threefry(words, operator.rshift)[0].astype(np.float64) + 2))
+
+    seeds, x = np.array([[6.0], [2.0**32 - 2]]), np.arange(2048.0).reshape(2, -1, 1)
+    return lambda params, rows: draw(jnp, params[1], rows["x"]), ((), seeds), x, draw(np, seeds[..., None], x)
+
+
+passes_probe, passes_drawing_probe = (PerDevice(functools.partial(_probe, make)) for make in (_scoring, _drawing))
