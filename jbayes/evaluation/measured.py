@@ -116,4 +116,4 @@ class Evaluating(Job[Tally]):
         return result.incomplete
 
     def report(self, tally: Tally) -> Evaluation:
-        return report_of(self.model, np.asarray(self.model.loss_matrix), tally, self.priors, self._scorer.policy.cells)
+        return report_of(self.model, np.asarray(self.model.real_costs), tally, self.priors, self._scorer.policy.cells)

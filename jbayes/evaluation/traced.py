@@ -60,7 +60,7 @@ def evaluate_in_trace(
             for name in like
         }
 
-    values |= estimates(functools.partial(_counted_figures, names), _COUNTED, safe.counts, model.loss_matrix, priors)
+    values |= estimates(functools.partial(_counted_figures, names), _COUNTED, safe.counts, model.real_costs, priors)
     if tallies.area is not None:
         values |= estimates(_score_figures, ("log_loss", "brier", "observed"), safe.sums, safe.bins, priors)
         values |= estimates(lambda area: {"auc": area_estimate(*area)}, ["auc"], safe.area)

@@ -93,7 +93,7 @@ def figure_values(model: Classifier, tallies: Tallies, priors: AnyArray | None) 
 
     "reliability" holds each bin's weight and predicted probability, and "observed" how often that came true.
     """
-    table, wrong, loss = tallies.counts, wrong_cells(model), model.loss_matrix
+    table, wrong, loss = tallies.counts, wrong_cells(model), model.real_costs
     counts, judged, named = table[:-1, :-1], table[:, :-1], named_classes(model)
     void = tallies.refused | ~counts.any() | (False if priors is None else ((priors > 0) & ~counts.any(0)).any())
 

@@ -7,6 +7,7 @@ from scipy import stats
 
 import jbayes as jb
 from jbayes.densities import random_numbers
+from jbayes.engine import plan
 from jbayes.evaluation.comparison import compare, is_within
 from jbayes.evaluation.report import bounded_interval
 from jbayes.evaluation.simulation import discontinuities, units
@@ -179,6 +180,10 @@ def test_samplers_are_checked_in_traces_in_other_densities_and_with_many_classes
     assert np.isnan(np.append(*slope(means, 1.2))).all()
     with pytest.raises(ValueError, match="of Independent describe"):
         risk_of(jb.Independent([Waits(means, 1 / means), jb.Poisson(means)]))
+    with plan.forced(True):
+        assert risk_of(Waits(means, means)) == pytest.approx(0.2325, abs=0.003)
+        with pytest.raises(ValueError, match="describe different densities"):
+            risk_of(Waits(means, 1.2 * means))
     many = 1.5 ** np.arange(20)[:, None]
     model = jb.Classifier(jb.Gaussian(many, many[..., None] ** 2), reject_cost=0.7)
     assert 0 < jb.simulate(KEY, model, 10**5, truth=jb.Classifier(Waits(many, many))).risk.value < 1

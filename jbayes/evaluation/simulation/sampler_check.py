@@ -5,6 +5,7 @@ rows as its posterior mean has, up to Bernstein's bound. The test is made on the
 sharp as counting them would be.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -76,16 +77,23 @@ class Checked(Pytree):
         scores = posterior.scores if kernel is None else kernel(x)
         scores, costs, priors = lax.stop_gradient((scores, self.costs, self.sources.shares))
         kept, classes = live.ravel() & valid, jnp.arange(len(priors), dtype=np.int32)[:, None]
-        chances = jnp.where(kept, jax.nn.softmax(scores + safe_log(priors)[:, None], 0), 0)
-        drawn = kept & (classes == jnp.broadcast_to(source[..., None], live.shape).ravel())
-        regrets = divide(costs.regrets(actions, classes), costs.greatest_regret(priors > 0))
-        values = jnp.stack([costs.errors(actions, classes), regrets]).astype(x.dtype)
-        means = jnp.concatenate([(values * chances).sum(1), chances])
-        squares = jnp.concatenate([(values**2 * chances).sum(1), chances])
-        rows = Agreement(jnp.concatenate([(values * drawn).sum(1), drawn]), means, squares - means**2)
-        return *self.inner.add(sums[:2], x, source, live), jax.tree.map(
-            lambda old, new: old + new.sum(1), sums[2], rows
-        )
+        labels = jnp.broadcast_to(source[..., None], live.shape).ravel()
+        joint = jnp.where(kept, scores, 0) + safe_log(priors)[:, None]
+        odds = jnp.exp(joint - joint.max(0))
+        # XLA would otherwise take the exponentials again for each of their uses.
+        chances = lax.optimization_barrier(odds * (kept / odds.sum(0)))
+
+        def sums_of(figure: Callable[[Array], Array]) -> Array:
+            values = figure(classes).astype(x.dtype)
+            means, squares = ((own * chances).sum(0) for own in (values, values**2))
+            return jnp.stack([jnp.where(kept, figure(labels), 0), means, squares - means**2]).sum(1)
+
+        errors, span = sums_of(lambda j: costs.errors(actions, j)), costs.greatest_regret(priors > 0)
+        regrets = errors if costs.plain else sums_of(lambda j: divide(costs.regrets(actions, j), span))
+        drawn = jnp.zeros_like(priors).at[source].add(kept.reshape(live.shape).sum(-1, dtype=x.dtype))
+        shares = jnp.stack([drawn, chances.sum(1), (chances * (1 - chances)).sum(1)])
+        added = Agreement(*jnp.column_stack([errors, regrets, shares]))
+        return *self.inner.add(sums[:2], x, source, live), jax.tree.map(jnp.add, sums[2], added)
 
 
 def checked_if_foreign(experiment: Any, model: Classifier, dtype: np.dtype) -> Any:
