@@ -67,7 +67,8 @@ def _line_error(means: np.ndarray, deviations: np.ndarray, priors: np.ndarray) -
     for j, prior in enumerate(priors):
         # At z of this class's deviations from its mean, a rival wins if a z^2 + 2 b z + c < 0.
         ratio, gap, lead = deviations[j] / deviations, (means[j] - means) / deviations, 2 * (heights - heights[j])
-        a, b, c = (ratio - 1) * (ratio + 1), ratio * gap, gap * gap - lead
+        # `ratio - 1` would be mostly rounding for nearly equal classes, which would then disagree on their boundary.
+        a, b, c = (deviations[j] - deviations) / deviations * (ratio + 1), ratio * gap, gap * gap - lead
         pivot = -(b + np.copysign(np.sqrt(np.maximum(gap * gap + a * lead, 0)), b))
         low, high = np.sort([pivot / a, c / pivot], 0)
         crosses, wider = gap * gap + a * lead > 0, a < 0

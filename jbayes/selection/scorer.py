@@ -12,7 +12,7 @@ import numpy as np
 from jbayes.engine.workers import spans
 from jbayes.selection.criteria import BLOCK_NUMBERS
 from jbayes.selection.elimination import inverse_root
-from jbayes.selection.leaders import Leaders, best_first
+from jbayes.selection.leaders import Leaders, best_first, rounded
 from jbayes.selection.matrices import depth, ordered, rows, variances, without_first
 from jbayes.selection.problem import MOST_INFLATION, Problem
 from jbayes.selection.screen import EPSILON, Extensions, Prefixes, Screen, close_pairs
@@ -89,7 +89,10 @@ class SubsetScorer:
         """Score every subset exactly, which is quickest if they are few."""
         choices = self.space.choices(leaders.subsets.shape[1])
         subsets = self.space.subsets(choices.rows(range(choices.count)))
-        return leaders.merge(subsets, self.problem.merits(subsets))
+        merits, last = self.problem.merits(subsets), max(len(subsets) - leaders.top, 0)
+        # The subsets all differ, so only the best and their ties need sorting.
+        best = rounded(merits) >= rounded(np.partition(merits, last)[last])
+        return leaders.merge(subsets[best], merits[best])
 
     def complete_with_one(self, leaders: Leaders, prefixes: np.ndarray, earlier: bool = False) -> Leaders:
         """Try each prefix with every other position, or with every one that is `earlier` than its first."""

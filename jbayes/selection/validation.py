@@ -23,11 +23,9 @@ from jbayes.evaluation.report import Estimate
 from jbayes.fitting.fit import fit
 from jbayes.fitting.folds import OVERLAP, Folds
 from jbayes.selection.criteria import UNPOOLED
-from jbayes.selection.holes import scarce_features
+from jbayes.selection.holes import excluding_scarce
 from jbayes.selection.options import HEURISTICS, Options, whole_number
 from jbayes.selection.search import Search, is_several
-from jbayes.selection.space import listed_groups
-from jbayes.support.labels import feature_indices
 
 
 class Validation(NamedTuple):
@@ -96,12 +94,8 @@ def cross_validate_selection(
     if whole_number(folds, "folds") < 2:
         raise ValueError(f"folds is {folds}, but must be 2 or more")
     batch = read_batch(x, Schema.of(features, None, False), y, weights)
-    include, exclude, *groups = (
-        feature_indices(each, batch.features, batch.numbers.shape[1])
-        for each in (include, exclude, *listed_groups(groups))
-    )
-    scarce = scarce_features(batch_moments(batch, diagonal=True), include, groups)
-    options = replace(options, include=include, exclude=[*exclude, *scarce], groups=groups)
+    include, exclude, groups, _ = excluding_scarce(batch_moments(batch, diagonal=True), include, exclude, groups)
+    options = replace(options, include=include, exclude=exclude, groups=groups)
     ks: Any = k if is_several(k) else [k]
     validation = validate_search(batch, list(ks), options, folds, executor=executor, seed=fold_seed)
     if validation is None:

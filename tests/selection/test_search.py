@@ -320,3 +320,14 @@ def test_the_error_on_one_feature_keeps_its_digits_beside_a_narrow_class():
     reach = np.sqrt(2 * np.log(priors[1] * stats.norm.pdf(0) / (deviations[1] * height)))
     expected = 2 * reach * deviations[1] * height + 2 * priors[1] * stats.norm.sf(reach)
     assert found[0] == pytest.approx(expected, rel=1e-9, abs=0)
+
+
+@pytest.mark.parametrize("excess", [2e-16, 1e-15, 1e-13, 1e-10])
+@pytest.mark.parametrize("n_classes", [2, 3])
+def test_one_feature_cannot_tell_apart_classes_that_differ_by_rounding(excess, n_classes):
+    for variance in (0.3, 0.7, 2.0):
+        cov = variance * (1 + excess * np.arange(n_classes))[:, None, None]
+        found = jb.select_features(
+            jb.Classifier(jb.Gaussian(np.zeros((n_classes, 1)), cov)), 1, criterion="bhattacharyya"
+        )
+        assert found.plugin_errors[0] == pytest.approx(1 - 1 / n_classes, abs=1e-14 + excess)
