@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jbayes.decision.classifier import Classifier
+from jbayes.densities.student import StudentT
 from jbayes.engine.workers import spans
 from jbayes.evaluation.problem import are_gaussian, normals_of
 
@@ -64,7 +65,12 @@ class Draws:
         n, d = int(np.sum(sizes)), truth.n_features
         if stream == Stream.TRAINING and d <= _MOST_NUMPY_FEATURES and are_gaussian(truth):
             means, cov = normals_of(truth)
-            piece, sample = _NUMPY_NUMBERS // d, functools.partial(_normal_rows, means, np.linalg.cholesky(cov))
+            piece, sample = _NUMPY_NUMBERS // d, functools.partial(_normal_rows, means, np.linalg.cholesky(cov), None)
+        elif d <= _MOST_NUMPY_FEATURES and isinstance(t := truth.family, StudentT):
+            # NumPy's chi-square is several times as quick as JAX's, so it draws test rows too.
+            normal = np.asarray(t.means, float), np.linalg.cholesky(np.asarray(t.scale, float))
+            df = np.broadcast_to(np.asarray(t.df, float), truth.n_classes)
+            piece, sample = _NUMPY_NUMBERS // d, functools.partial(_normal_rows, *normal, df)
         else:
             piece = int(np.clip(_PIECE_NUMBERS // d, 1, _PIECE_ROWS))
             sample = functools.partial(_any_rows, truth, piece)
@@ -100,13 +106,18 @@ def _any_rows(truth: Classifier, piece: int, seed: Any, y: np.ndarray) -> np.nda
     return np.asarray(truth.family.sample(key, labels))[: len(y)]
 
 
-def _normal_rows(means: np.ndarray, roots: np.ndarray, seed: Any, y: np.ndarray) -> np.ndarray:
-    noise = np.random.default_rng(seed).standard_normal((len(y), means.shape[1]))
+def _normal_rows(means: np.ndarray, roots: np.ndarray, df: np.ndarray | None, seed: Any, y: np.ndarray) -> np.ndarray:
+    """With each class's `df` they are Student's."""
+    rng = np.random.default_rng(seed)
+    noise = rng.standard_normal((len(y), means.shape[1]))
     if roots.ndim == 2:
-        return means[y] + noise @ roots.T
-    for j in np.unique(y):
-        own = np.flatnonzero(y == j)
-        noise[own] = noise[own] @ roots[j].T
+        noise = noise @ roots.T
+    else:
+        for j in np.unique(y):
+            own = np.flatnonzero(y == j)
+            noise[own] = noise[own] @ roots[j].T
+    if df is not None:
+        noise *= np.sqrt(df[y] / rng.chisquare(df[y]))[:, None]
     return means[y] + noise
 
 

@@ -215,3 +215,18 @@ def test_stacked_fits_equal_single_ones_on_awkward_rows(density, shrinkage, pool
             for kind in (NormalLearner, Learner)
         )
         np.testing.assert_array_equal(np.hstack(stacked), np.hstack(single))
+
+
+@pytest.mark.parametrize("shared", [True, False])
+@pytest.mark.parametrize("df", [None, 4.0, [1.5, 9.0]])
+def test_rows_follow_the_truth_whoever_draws_them(df, shared):
+    means, scales = np.array([[0, 1.0], [5, -2]]), np.array([[[2, 1.2], [1.2, 1]], [[1, -2.5], [-2.5, 9]]])
+    scale = scales[0] if shared else scales
+    truth = jb.Classifier(jb.Gaussian(means, scale) if df is None else jb.StudentT(means, scale, df))
+    x, y, _ = Draws(0, range(40)).rows(truth, (200, 300))
+    assert np.array_equal(Draws(0, range(13, 21)).rows(truth, (200, 300)).x, x[13:21])
+    for j in (0, 1):
+        gaps = x[y == j] - means[j]
+        squared = (gaps @ np.linalg.inv(scales[0 if shared else j]) * gaps).sum(1)
+        law = stats.chi2(2) if df is None else stats.f(2, np.broadcast_to(df, 2)[j], scale=2)
+        assert stats.kstest(squared, law.cdf).pvalue > 1e-3
