@@ -25,17 +25,26 @@ def show(model_path: ModelPath, policy: Policy, as_json: AsJson = False) -> None
     print_policy(model)
     for title, cells in model.family.parameter_tables(model.features or range(model.n_features)):
         print_table(title, header, cells, MOST_SHOWN)
-    if model.n_classes == 2:
+    if model.n_classes == 2 and not (model.budget and model.budget.needs_columns):
         cuts, actions, _ = model.thresholds()
         title = f"Action by likelihood ratio p(x|{model.classes[0]}) / p(x|{model.classes[1]})"
         print_table(title, ["", "from", "to"], zip(actions, [0, *cuts], [*cuts, float("inf")], strict=True))
 
 
 def print_policy(model: Any) -> None:
-    header = ["", *model.classes]
-    print_table("Priors", header, [("prior", *model.priors)], MOST_SHOWN)
+    from jbayes.decision.row_policy import apply_policy
+
+    (model, by_row), header = apply_policy(model, None), ["", *model.classes]
+    if (keyed := by_row.priors) is None:
+        print_table("Priors", header, [("prior", *model.priors)], MOST_SHOWN)
+    else:
+        print_table(f"Priors, by {keyed.column}", header, zip(keyed.keys, *keyed.table.T, strict=True), MOST_SHOWN)
     losses = ((action, *row) for action, row in zip(model.actions, model.loss_matrix, strict=True))
     print_table("Loss, by action (down) and true class (across)", header, losses, MOST_SHOWN)
+    for action, true_class, column, times in by_row.cells:
+        say(f"The loss of {model.actions[action]} for {model.classes[true_class]} adds {number(times)} times {column}.")
+    if model.budget is not None:
+        say(f"The loss of {model.actions[model.budget.action]} is set by a budget.")
     if model.calibration is not None:
         temperature, offsets = model.calibration
         print_table(f"Calibration, at temperature {number(temperature)}", header, [("offset", *offsets)], MOST_SHOWN)
