@@ -1,4 +1,3 @@
-import itertools
 import math
 import re
 import sys
@@ -162,24 +161,19 @@ def _without_scarce(
     inputs: "Inputs", source: "jb.Moments", lists: Sequence[Sequence[Any]]
 ) -> tuple["jb.Moments", list[Any]]:
     """Moments and constraints in which excluded or mostly missing features do not cost their rows."""
-    import numpy as np
-
     from jbayes.data.summary import Needs
     from jbayes.jobs.fit import file_summary
-    from jbayes.selection.holes import scarce_features, with_places
-    from jbayes.support.labels import feature_indices, listing
+    from jbayes.selection.holes import excluding_scarce, moments_without
 
     def moments_of(features: Sequence[str], products: bool) -> "jb.Moments":
         inputs.n_rows = inputs.n_blank = 0
         return file_summary(inputs, Needs(products, pooled=source.pooled), features).moments
 
     names = source.features or ()
-    include, exclude, *groups = (feature_indices(each, names, len(names)) for each in lists)
-    if scarce := [at for at in scarce_features(moments_of(names, False), include, groups) if at not in exclude]:
-        note(f"left out feature {listing([names[at] for at in scarce])}, which most rows lack: --include keeps one")
-    kept = ~np.isin(np.arange(len(names)), exclude := [*exclude, *scarce])
-    if kept.any() and not kept.all():
-        source = with_places(moments_of(list(itertools.compress(names, kept)), True), kept, names)
+    include, exclude, groups, notice = excluding_scarce(moments_of(names, False), lists[0], lists[1], lists[2:])
+    if notice:
+        note(f"{notice}: --include keeps one")
+    source = moments_without(source, exclude, lambda kept: moments_of([names[at] for at in kept], True))
     return source, [include, exclude, *groups]
 
 

@@ -17,13 +17,11 @@ from jbayes.data.moments import Moments
 from jbayes.data.screening import FitWarning
 from jbayes.fitting.summarize import moments
 from jbayes.selection.criteria import UNPOOLED
-from jbayes.selection.holes import scarce_features, with_places
+from jbayes.selection.holes import excluding_scarce, moments_without
 from jbayes.selection.options import HEURISTICS
 from jbayes.selection.result import Selection
 from jbayes.selection.search import select_features
-from jbayes.selection.space import listed_groups
 from jbayes.sklearn.base import Estimator, require_rows
-from jbayes.support.labels import feature_indices, listing
 
 
 class SNRSelector(SelectorMixin, Estimator):
@@ -126,10 +124,9 @@ class SNRSelector(SelectorMixin, Estimator):
             raise ValueError("X has a column of lists, but a selector keeps whole columns: pass an array")
         if first:
             self._left_out = self._excluded(batch) if summary.n_incomplete else []
-        if self._left_out and (kept := ~np.isin(np.arange(self.n_features_in_), self._left_out)).any():
-            summary = with_places(
-                moments(**_of_features(batch, np.flatnonzero(kept)), pooled=pooled), kept, summary.features
-            )
+        summary = moments_without(
+            summary, self._left_out, lambda kept: moments(**_of_features(batch, kept), pooled=pooled)
+        )
         self.summary_ = summary if first else self.summary_ + summary
         self._search = functools.partial(_search, **self.get_params() | {"exclude": self._left_out or self.exclude})
         self.__dict__.pop("selection_", None)
@@ -138,15 +135,10 @@ class SNRSelector(SelectorMixin, Estimator):
 
     def _excluded(self, batch: dict[str, Any]) -> list[int]:
         """The features of `exclude`, and those that most rows lack."""
-        marginals = moments(**batch, diagonal=True)
-        include, exclude, *groups = (
-            feature_indices(each, marginals.features, self.n_features_in_)
-            for each in (self.include, self.exclude, *listed_groups(self.groups))
-        )
-        if scarce := [at for at in scarce_features(marginals, include, groups) if at not in exclude]:
-            named = listing([(marginals.features or range(self.n_features_in_))[at] for at in scarce])
-            warnings.warn(f"left out feature {named}, which most rows lack", FitWarning, stacklevel=3)
-        return [*exclude, *scarce]
+        found = excluding_scarce(moments(**batch, diagonal=True), self.include, self.exclude, self.groups)
+        if found.notice:
+            warnings.warn(found.notice, FitWarning, stacklevel=3)
+        return found.exclude
 
     @functools.cached_property
     def selection_(self) -> Selection:
