@@ -20,10 +20,15 @@ class Constraints(NamedTuple):
 
 
 def excluding_scarce(marginals: Moments, include: Iterable[Any], exclude: Iterable[Any], groups: Any) -> Constraints:
-    """The constraints of `select_features`, for rows with these diagonal moments."""
+    """The constraints of `select_features`, for rows with these diagonal moments.
+
+    A feature is scarce if it is measured in under half as many rows as the best is, unless every subset must have it.
+    """
     names, count = marginals.features, marginals.means.shape[-1]
     wanted, barred, *blocks = (feature_indices(own, names, count) for own in (include, exclude, *listed_groups(groups)))
-    scarce = [at for at in scarce_features(marginals, wanted, blocks) if at not in barred]
+    measured = marginals.feature_counts.sum(0)
+    settled = {*barred, *wanted, *(feature for block in blocks if {*block} & {*wanted} for feature in block)}
+    scarce = [at for at in np.flatnonzero(measured < measured.max() / 2).tolist() if at not in settled]
     named = listing([(names or range(count))[at] for at in scarce])
     notice = f"left out feature {named}, which most rows lack" if scarce else ""
     return Constraints(wanted, [*barred, *scarce], blocks, notice)
@@ -34,16 +39,5 @@ def moments_without(whole: Moments, exclude: Sequence[int], moments_of: Callable
     kept = ~np.isin(np.arange(whole.means.shape[-1]), exclude)
     if kept.all() or not kept.any():
         return whole
-    return with_places(moments_of(np.flatnonzero(kept)), kept, whole.features)
-
-
-def scarce_features(marginals: Moments, include: Sequence[int], groups: Sequence[Sequence[int]]) -> list[int]:
-    """Those that are measured in under half as many rows as the best is, unless every subset must have them."""
-    measured = marginals.feature_counts.sum(0)
-    forced = {*include, *(feature for group in groups if {*group} & {*include} for feature in group)}
-    return [at for at in np.flatnonzero(measured < measured.max() / 2).tolist() if at not in forced]
-
-
-def with_places(searched: Moments, kept: np.ndarray, names: tuple[str, ...] | None) -> Moments:
-    """Widen the moments of the `kept` features to all, so that indices hold. The search must exclude the others."""
-    return searched.subset(kept.cumsum() - 1).replace(features=names)
+    # Excluded features get a neighbour's numbers, which the search never reads, so that indices hold.
+    return moments_of(np.flatnonzero(kept)).subset(kept.cumsum() - 1).replace(features=whole.features)
