@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jbayes.arrays import AnyArray, module_of, parameter
+from jbayes.arrays import AnyArray, namespace, parameter
 from jbayes.pytree import Pytree, Static
 from jbayes.support.labels import Label
 
@@ -45,7 +45,7 @@ class Budget(Pytree):
         """A loss matrix with the action at its real cost."""
         if self.cost is None:
             return loss
-        return module_of(loss).where(np.arange(len(loss))[:, None] == self.action, self.cost, loss)
+        return namespace(loss, self.cost).where(np.arange(len(loss))[:, None] == self.action, self.cost, loss)
 
     def removal(self, loss: AnyArray) -> dict[str, Any]:
         """The changes to a model with this `loss` that take the budget out."""

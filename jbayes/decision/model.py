@@ -78,7 +78,7 @@ class Model(Pytree):
 
     @property
     def real_costs(self) -> Float[AnyArray, "A C"]:
-        """`loss_matrix` without what a budget has added to it. `evaluate` counts these."""
+        """`loss_matrix` without what a budget has added to it. Reports count these."""
         return self.loss_matrix if self.budget is None else self.budget.real_costs(self.loss_matrix)
 
     def _require_fixed_policy(self) -> None:

@@ -126,6 +126,14 @@ def loss_of(model: Classifier) -> Float[AnyArray, "A C"]:
     return model.loss_matrix
 
 
+def at_real_costs(model: Classifier) -> Classifier:
+    """The model whose loss a report counts. A budget's rule decides by a higher one."""
+    if model.budget is None or model.budget.cost is None:
+        return model
+    model._require_fixed_policy()
+    return model.replace(budget=None)
+
+
 def normal_problem(model: Classifier, truth: Classifier | None) -> NormalProblem:
     true_normals = None if truth is None or truth.density is model.density else normals_of(truth)
     rule = normals_of(model), priors_of(model), loss_of(model)

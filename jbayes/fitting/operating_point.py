@@ -47,7 +47,7 @@ def operating_point(
 
     A `reject_rate` is a budget. It raises the cost of an action until only the rows where it saves most still take it.
     The model then keeps the loss that it was set for, even one that depends on columns, and refuses any other.
-    `evaluate` counts the action at its real cost, if it had one.
+    Reports count the action at its real cost, if it had one.
 
     Args:
         model: any `Classifier`.

@@ -107,7 +107,7 @@ def _read_keys(path: Path) -> dict[str, Any]:
     """A model file as the keys of a TOML model."""
     if path.suffix.lower() == ".toml":
         return read_toml(path)
-    keys = describe(load(path))
+    keys = describe(load(path).replace(budget=None))
     names = "density", "classes", "actions", "priors", "loss", "reject_cost", "ignored"
     return _plain({name: keys[name] for name in names if name in keys})
 

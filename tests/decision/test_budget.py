@@ -77,6 +77,25 @@ def test_a_reject_cost_is_raised_but_never_lowered():
         jb.operating_point(cheap, X[[0] * 100] * 0, reject_rate=0.05)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("n_classes", "action"), [(2, "review"), (2, "reject"), (3, "reject"), (40, "reject")])
+def test_exact_simulated_and_measured_risks_agree(n_classes, action):
+    base = REVIEWING if action == "review" else random_model("lda", n_classes, 2).replace(reject_cost=0.01)
+    x, y = draw(base, 200_000)
+    model = jb.operating_point(base, x[:5000], reject_rate=0.2, action=action)
+    measured = jb.evaluate(model, x, np.array(model.classes)[y], probabilities=False)
+    risk, added = measured.risk, (model.loss_matrix - base.loss_matrix).max() * measured.action_rates.value[-1]
+    assert added > 20 * risk.stderr
+    if n_classes < 40:
+        assert jb.analyze(model).risk == pytest.approx(risk.value, abs=4 * risk.stderr)
+    for method in "count", "conditional", "importance":
+        found = jb.simulate(jax.random.key(0), model, 200_000, method=method).risk
+        assert found.value == pytest.approx(risk.value, abs=4 * np.hypot(risk.stderr, found.stderr))
+        assert found.low < found.value < found.high < found.low + added / 2
+    traced = jax.jit(lambda own: jb.simulate(jax.random.key(0), own, 200_000, method="importance").risk.value)(model)
+    assert traced == pytest.approx(found.value, abs=4 * found.stderr)
+
+
 def test_a_threshold_is_never_applied_to_another_loss():
     model = jb.operating_point(MODEL.replace(loss=FIXED), X, reject_rate=0.05)
     for use in (

@@ -162,6 +162,7 @@ def test_a_search_that_stops_early_says_so(monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
+    monkeypatch.setattr("jbayes.selection.search._STEP_COST", 0)
     monkeypatch.setattr(Search, "_steps", interrupt)
     with pytest.raises(KeyboardInterrupt):
         SNRSelector(6).fit(np.random.default_rng(0).normal(size=(150, 40)), Y)

@@ -14,7 +14,7 @@ from jbayes.densities.discrete import NoExactFormError
 from jbayes.evaluation.exact import enumerated, pairs
 from jbayes.evaluation.exact.methods import Method, Solver, choose
 from jbayes.evaluation.exact.rounding import nan_if, nan_if_nearly_singular, refusing_nan
-from jbayes.evaluation.problem import NormalProblem, check_models, float64_or_traced, loss_of, priors_of
+from jbayes.evaluation.problem import NormalProblem, at_real_costs, check_models, float64_or_traced, loss_of, priors_of
 from jbayes.evaluation.reduction import as_seen, exact_problem
 from jbayes.evaluation.report import Report, log_error_of, wrong_cells
 from jbayes.pytree import is_traced
@@ -72,7 +72,7 @@ def analyze(model: Classifier, truth: Classifier | None = None) -> Analysis:
         0.0249 0.1248 0.0498
     """
     check_models(model, truth)
-    figures = priors_of(truth or model), loss_of(model), wrong_cells(model)
+    figures = priors_of(truth or model), loss_of(at_real_costs(model)), wrong_cells(model)
     model, truth = as_seen(model, truth)
     if (truth or model).family.offers("support"):
         return float64_or_traced(_analysis, enumerated.log_confusion(model, truth or model), *figures, static=(False,))

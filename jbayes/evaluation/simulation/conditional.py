@@ -11,7 +11,7 @@ from jbayes.arrays import AnyArray, cast, divide, safe_log
 from jbayes.decision.classifier import Classifier
 from jbayes.decision.inference import factors_of
 from jbayes.densities.kernel import Kernel
-from jbayes.evaluation.problem import are_gaussian, priors_of
+from jbayes.evaluation.problem import are_gaussian, at_real_costs, priors_of
 from jbayes.evaluation.report import INFINITE, Estimate, bounded_interval
 from jbayes.evaluation.simulation import tallies
 from jbayes.evaluation.simulation.counting import Deciding, counted_rates, logarithms
@@ -115,7 +115,7 @@ class Conditional(Pytree):
 def prepare(
     model: Classifier, truth: Classifier | None, dtype: np.dtype, listed: bool
 ) -> tuple[Conditional, ConditionalEstimator]:
-    costs, priors = Costs(model, dtype, full_support=False), cast(priors_of(truth or model), dtype)
+    costs, priors = Costs(at_real_costs(model), dtype, full_support=False), cast(priors_of(truth or model), dtype)
     span = costs.greatest_regret(priors > 0)
     estimator = ConditionalEstimator(priors, costs, lax.stop_gradient(span) if is_traced(span) else span)
     pathwise = truth is None and are_gaussian(model)

@@ -16,7 +16,7 @@ from jbayes.decision.outputs import Posterior
 from jbayes.decision.policy import REJECT
 from jbayes.decision.rule import INVALID, MatrixRule, check_level_in, reject_outliers
 from jbayes.evaluation.counts import Counts
-from jbayes.evaluation.problem import loss_of, priors_of
+from jbayes.evaluation.problem import at_real_costs, loss_of, priors_of
 from jbayes.evaluation.report import Estimate, action_rates, confusion, counted_mean, wrong_cells
 from jbayes.evaluation.simulation import tallies
 from jbayes.evaluation.simulation.sources import NormalSources, Sources, Stream, class_sources
@@ -164,7 +164,7 @@ class Terms(NamedTuple):
 
     @staticmethod
     def of(model: Classifier, truth: Classifier | None, dtype: np.dtype) -> "Terms":
-        wrong, loss = wrong_cells(model), loss_of(model)
+        wrong, loss = wrong_cells(model), loss_of(at_real_costs(model))
         wrong = np.zeros(loss.shape, bool) if wrong is None else wrong
         return cast(Terms(priors_of(truth or model), loss, wrong), dtype)
 

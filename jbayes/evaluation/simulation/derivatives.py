@@ -9,7 +9,7 @@ from jaxtyping import Array
 
 from jbayes.decision.classifier import Classifier
 from jbayes.evaluation.derivatives import no_derivative, no_second_derivative
-from jbayes.evaluation.problem import are_gaussian, loss_of
+from jbayes.evaluation.problem import are_gaussian, at_real_costs, loss_of
 from jbayes.evaluation.report import Estimate, wrong_cells
 from jbayes.evaluation.simulation import discontinuities
 from jbayes.pytree import is_traced
@@ -32,6 +32,7 @@ def with_derivatives(
     moving = _moving_support(truth or model, truth is None) if method == "conditional" else []
     unseen = total(no_derivative(leaf, marked) for leaf, marked in moving) + no_second_derivative(own)
     optimal = weighed and truth is None and model.calibration is None and model.outlier_level is None
+    optimal = optimal and at_real_costs(model) is model
     minimises_error = optimal and (wrong := wrong_cells(model)) is not None and (loss_of(model) == wrong).all()
     known = {"risk": optimal, "error": minimises_error, "log_error": minimises_error}
     # A run that met no error has learnt nothing of how the error changes, nor the risk where that is all it holds.

@@ -13,11 +13,11 @@ from jax import lax
 from jaxtyping import Array, Float
 from scipy import special
 
-from jbayes.arrays import AnyArray, cast, safe_log
+from jbayes.arrays import AnyArray, cast, lift, safe_log
 from jbayes.decision.classifier import Classifier
 from jbayes.engine.workers import spans
 from jbayes.evaluation.counts import Counts
-from jbayes.evaluation.problem import priors_of
+from jbayes.evaluation.problem import at_real_costs, priors_of
 from jbayes.evaluation.report import INFINITE, Estimate, bounded_interval, log_error_of
 from jbayes.evaluation.simulation import tallies
 from jbayes.evaluation.simulation.counting import Deciding
@@ -146,9 +146,11 @@ class PairwiseEstimator(NamedTuple):
     priors: AnyArray
     costs: Costs
     bounds: Bounds
+    # What a budget has added to each action's loss. The proposals follow the rule, so `costs` includes it.
+    surcharges: Float[AnyArray, " A"] | None
 
     def report(self, tally: Tally, n: float, tiny: float) -> dict[str, Any]:
-        (priors, costs, bounds), (cells, squares) = self, tally.filled()
+        (priors, costs, bounds, surcharges), (cells, squares) = self, tally.filled()
         actions, classes, shares = cells.actions, cells.classes, priors[cells.classes]
         seen = _Seen(cells, squares, bounds.weights[classes, costs.kinds(actions, classes)], n)
 
@@ -177,6 +179,10 @@ class PairwiseEstimator(NamedTuple):
         base, changes = np.bincount(usual, priors, len(costs.named)), (gained.value, gained.low, gained.high)
         rates = np.clip(base + np.subtract(changes, (lost.value, lost.high, lost.low)), 0, 1)
         stderr = np.sqrt(gained.stderr**2 + lost.stderr**2 + 2 * gained.value * lost.value / n)
+        if surcharges is not None:
+            # The two estimates share their rows, so their errors add at worst.
+            added, most, least = surcharges @ rates[0], surcharges @ rates[2], surcharges @ rates[1]
+            risk = Estimate(risk.value - added, risk.stderr + surcharges @ stderr, risk.low - most, risk.high - least)
         return {
             "error": _within(_linear(errors, tiny), certain, 1),
             "log_error": log_error,
@@ -214,18 +220,20 @@ class PairwiseEstimator(NamedTuple):
         return tables
 
     def values(self, tally: Tally, n: Array) -> dict[str, Array]:
-        (priors, costs, bounds), (actions, classes) = self, np.indices(self.costs.shape, np.int32, sparse=True)
+        priors, costs, bounds, surcharges = self
+        actions, classes = np.indices(costs.shape, np.int32, sparse=True)
         scales = jnp.asarray(bounds.weights)[classes, costs.kinds(actions, classes)]
         best = actions == costs.best
         log_rates = safe_log(tally.first / n) + scales
         rates = tally.first / n * jnp.exp(scales)
         others, errors = jnp.where(best, 0, rates), costs.errors(actions, classes)
         confusion = others + best * (1 - others.sum(0))
+        added = 0 if surcharges is None else (surcharges[:, None] * confusion * priors).sum()
         wrong = jnp.where(costs.hopeless, safe_log(best.astype(n.dtype)), jnp.where(errors, log_rates, -jnp.inf))
         return {
             "error": (priors * (costs.hopeless + (errors * rates).sum(0))).sum(),
             "log_error": log_error_of(priors, wrong),
-            "risk": (priors * (costs.least + (costs.regrets(actions, classes) * rates).sum(0))).sum(),
+            "risk": (priors * (costs.least + (costs.regrets(actions, classes) * rates).sum(0))).sum() - added,
             "action_rates": (confusion * priors).sum(1),
             "confusion": confusion,
         }
@@ -241,4 +249,12 @@ def prepare(
     deciding, moving = Deciding(model, dtype), cast(true_classes, dtype) if is_traced(true_classes) else None
     fixed = lax.stop_gradient((deciding, costs)) if is_traced(deciding, costs) else (deciding, costs)
     experiment = PairwiseSampling(sources, *fixed, bounds.weights, moving, listed)
-    return experiment, PairwiseEstimator(cast(priors_of(truth or model), dtype), costs, bounds)
+    priors, surcharges = cast((priors_of(truth or model), _surcharges(model)), dtype)
+    return experiment, PairwiseEstimator(priors, costs, bounds, surcharges)
+
+
+def _surcharges(model: Classifier) -> Float[AnyArray, " A"] | None:
+    if (real := at_real_costs(model)) is model:
+        return None
+    xp, raised, loss = lift(model.loss_matrix, real.loss_matrix)
+    return (xp.where(xp.isinf(loss), 0, raised) - xp.where(xp.isinf(loss), 0, loss)).max(1)
