@@ -30,6 +30,14 @@ X, Y = CUBE[LABELS > 0], LABELS[LABELS > 0]
 MODEL = jb.fit(X, Y, "qda")
 
 
+def unrelated_fields():
+    """36 fields with a path around each. Each has its own spectrum, which says nothing of its class."""
+    rng, (row, column) = np.random.default_rng(0), np.indices((72, 72))
+    field = row // 12 * 6 + column // 12
+    labels = np.where((row % 12 > 0) & (column % 12 > 0), field % 2 + 1, 0).astype(np.uint8)
+    return rng.normal(rng.normal(size=(36, 30))[field], 0.1).astype(np.float32), labels
+
+
 def write(name, pixels, *, mask=None, attributes=None, **profile):
     """`pixels` is (H, W) or (H, W, bands). `attributes` are set on the dataset, such as its descriptions."""
     cube = np.moveaxis(np.atleast_3d(pixels), -1, 0)

@@ -17,7 +17,7 @@ from jbayes.cli.options import (
     WeightColumn,
     split_list,
 )
-from jbayes.cli.terminal import note, say
+from jbayes.cli.terminal import say
 
 
 @dataclass
@@ -57,7 +57,6 @@ def cross_validate(
     from jbayes.data.columns import labels_at
     from jbayes.data.files.paths import refuse_inside
     from jbayes.data.formats.writers import table_suffix, write_tables
-    from jbayes.data.raster.opening import holds_images
     from jbayes.data.schema import Schema
     from jbayes.decision.row_policy import apply_policy, with_policy_columns
     from jbayes.fitting.held_out import BOOTSTRAP, LEAVE_ONE_OUT, Trial, Validator
@@ -73,11 +72,6 @@ def cross_validate(
             table_suffix(out.output)
             refuse_inside(out.output, inputs.files, None)
         batch = all_rows(inputs, with_policy_columns(schema, trial.policy))
-    if holds_images(inputs) and groups is None:
-        note(
-            "neighbouring pixels are alike, and these folds split them, so the error on other ground may be many "
-            "times higher: to hold out whole patches, give an image of patch numbers as --groups"
-        )
     validator = Validator(batch, int(folds) if folds.isdecimal() else folds, repeats, fold_seed)
     (report,) = validator.run([trial])
     if out.output is not None and report.posterior is not None:
@@ -85,6 +79,8 @@ def cross_validate(
         write_tables([pa.table({"true_label": labels_at(batch.classes, batch.codes)} | columns)], out.output)
     if not as_json:
         how = {LEAVE_ONE_OUT: "leave-one-out", BOOTSTRAP: "the .632+ bootstrap"}.get(folds, f"{folds} folds")
+        if groups is None and validator.groups is not None:
+            how += f" of {validator.groups.max() + 1:,} patches"
         say(f"Validated {trial.fitter.name} by {how}" + f", {validator.repeats} times" * (validator.repeats > 1))
     model = apply_policy(trial.stand_in(batch.classes), trial.policy)[0]
     print_evaluation(model, replace(report, posterior=None), as_json)

@@ -48,6 +48,7 @@ class Batch:
         levels, key, amounts, kept: see `Schema`.
         placement: if the rows are pixels of an image, which ones.
         groups: a number for each row. Rows that share one are held out together.
+        positions: those of pixels in their whole image, once `located`. They outlast `take` and `concatenate`.
     """
 
     numbers: Rows
@@ -62,6 +63,7 @@ class Batch:
     kept: dict[str, Any] = field(default_factory=dict)
     placement: Placement | None = None
     groups: np.ndarray | None = None
+    positions: np.ndarray | None = None
 
     def __len__(self) -> int:
         return self.numbers.shape[0]
@@ -101,6 +103,10 @@ class Batch:
             name = column if self.number_names is None else repr(self.number_names[column])
             raise CellError(f"feature {name} is {self.numbers[span][row, column]:g}", int(span.start + row), remedy)
 
+    def located(self) -> "Batch":
+        """With `positions`, if the rows are pixels."""
+        return self if self.placement is None else dataclasses.replace(self, positions=self.placement.positions())
+
     def between(self, span: slice) -> "Batch":
         """A run of the labelled rows, with the columns of their policy."""
         if span == slice(0, len(self)):
@@ -117,8 +123,9 @@ class Batch:
             numbers = numbers.take(indices)
         else:
             numbers = numbers[indices] if isinstance(indices, slice) else take_rows(numbers, indices)
-        codes, groups = self.codes[indices], None if self.groups is None else self.groups[indices]
-        return Batch(numbers, codes, self.classes, weights, self.features, categories, self.levels, groups=groups)
+        groups, positions = (None if own is None else own[indices] for own in (self.groups, self.positions))
+        parts = numbers, self.codes[indices], self.classes, weights, self.features, categories, self.levels
+        return Batch(*parts, groups=groups, positions=positions)
 
 
 def read_batch(data: Any, schema: Schema, y: Any = NO_LABELS, weights: Any = None) -> Batch:
@@ -277,7 +284,10 @@ def concatenate(batches: Sequence[Batch]) -> Batch:
     if 0 < len(groups) < len(batches):
         raise ValueError("only some of the batches have groups: give `groups=` for all of them, or for none")
     joined = np.concatenate(groups) if groups else None
-    return Batch(numbers, *labels, weights, first.features, categories, first.levels, groups=joined)
+    located = [each.positions for each in batches if each.positions is not None]
+    positions = np.concatenate(located) if len(located) == len(batches) else None
+    parts = numbers, *labels, weights, first.features, categories, first.levels
+    return Batch(*parts, groups=joined, positions=positions)
 
 
 class Job(Generic[T]):

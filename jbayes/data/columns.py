@@ -160,7 +160,7 @@ def _distinct(y: Any, name: str, limit: Limit | None) -> tuple[list[Any], np.nda
         column = column.cast(pa.string())
     if pa.types.is_decimal(column.type):
         column = column.cast(pa.float64() if column.type.scale > 0 else pa.int64())
-    if pa.types.is_nested(getattr(column.type, "storage_type", column.type)):
+    if pa.types.is_nested(column.type) or isinstance(column.type, pa.BaseExtensionType):
         raise ValueError(f"{name} must hold numbers, text or booleans, not {column.type}")
     values, positions = _hashed(column)
     if limit is not None:

@@ -13,6 +13,7 @@ from jbayes.data.frame import is_frame
 from jbayes.engine.sparse import is_sparse
 from jbayes.pytree import is_traced
 
+ROW_STEP = 1 << 32
 _BANDS_LAST = "; if the bands come first, as rasterio reads them, pass np.moveaxis(x, 0, -1)"
 
 
@@ -34,6 +35,13 @@ class Placement(NamedTuple):
         if values.shape != self.shape:
             raise ValueError(f"{name} has shape {values.shape}, but must be {self.shape}: one value for each pixel")
         return values.reshape(-1) if self.present is None else values.reshape(-1)[self.present]
+
+    def positions(self) -> np.ndarray:
+        """For each of the rows, its row in the image times `ROW_STEP`, plus its column."""
+        flat = np.arange(math.prod(self.shape)) if self.present is None else np.flatnonzero(self.present)
+        rows, columns = np.divmod(flat, self.shape[-1])
+        # Stacked images lie a row apart, so that they do not touch.
+        return (rows + rows // self.shape[-2] + self.corner[0]) * ROW_STEP + columns + self.corner[1]
 
     def spread(self, rows: np.ndarray, fill: Any) -> np.ndarray:
         """From the results for the rows, those for all pixels, with `fill` for the pixels that have none."""

@@ -30,6 +30,7 @@ from jbayes.evaluation.report import Estimate
 from jbayes.fitting.fit import fit_summary
 from jbayes.fitting.folds import OVERLAP, Folds, resample, single_rows
 from jbayes.fitting.leave_one_out import closed_form
+from jbayes.fitting.patches import patches_of
 from jbayes.support import limits
 from jbayes.support.labels import listing
 from jbayes.support.reprs import brief
@@ -113,8 +114,12 @@ class Validator:
         limits.REPEATS.check(int(self.repeats), "there would be")
         if self.repeats > 1 and not random:
             raise ValueError("these folds are not random, so `repeats=` would only repeat them: leave it out")
-        groups = None if batch.groups is None else numbered(batch.groups)
-        self._groups: np.ndarray | None = groups
+        if batch.groups is not None:
+            groups: np.ndarray | None = numbered(batch.groups)
+        else:
+            # The fits are not told of patches, since the fit to all pixels is not.
+            groups = None if np.ndim(folds) else patches_of(batch)
+        self.groups = groups
         units = np.arange(len(batch)) if groups is None else groups
         pairs = (units * len(batch.classes) + batch.codes)[batch.usable()]
         sizes = np.bincount(
@@ -122,8 +127,8 @@ class Validator:
         )
         if few := [label for label, size in zip(batch.classes, sizes, strict=True) if size < 2]:
             raise ValueError(
-                f"class {listing(few)} has fewer than 2 {'rows' if groups is None else 'groups'}, so none can be held "
-                "out: leave the class out"
+                f"class {listing(few)} has fewer than 2 {'rows' if batch.groups is None else 'groups'}, so none can be "
+                "held out: leave the class out"
             )
         if groups is not None and np.shape(folds) == units.shape:
             fold_of = np.unique(folds, return_inverse=True)[1]
@@ -138,7 +143,7 @@ class Validator:
         batch, job = self.batch, Summarizing(trials[0].fitter.needs)
         whole = functools.cache(lambda: job.run(batch))
         try:
-            if self._method == LEAVE_ONE_OUT and self._groups is None:
+            if self._method == LEAVE_ONE_OUT and self.groups is None:
                 rounds = [[self._leave_one_out(trial, whole()) for trial in trials]]
             else:
                 rounds = [self._round(self._split(repeat), trials) for repeat in range(self.repeats)]
@@ -151,7 +156,7 @@ class Validator:
 
         def judged(index: int) -> CrossValidation:
             trial, judge = trials[index], judges[trials[index].policy_key]
-            report = judge.report([own[index] for own in rounds], self._groups)
+            report = judge.report([own[index] for own in rounds], self.groups)
             return judge.with_632_plus(report, trial.scores(whole(), batch)) if self._method == BOOTSTRAP else report
 
         return map_numpy(judged, range(len(trials)), len(batch) * len(batch.classes))
@@ -159,8 +164,8 @@ class Validator:
     def _split(self, repeat: int) -> Folds:
         seed = [self._seed, repeat] if repeat else self._seed
         if self._method == BOOTSTRAP:
-            return resample(self.batch, seed, self._groups)
-        return Folds(self.batch, self._groups if self._method else self._folds, seed, self._groups)
+            return resample(self.batch, seed, self.groups)
+        return Folds(self.batch, self.groups if self._method else self._folds, seed, self.groups)
 
     def _round(self, folds: Folds, trials: Sequence[Trial]) -> list[_Round]:
         rows = np.concatenate(folds.members)

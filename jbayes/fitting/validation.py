@@ -69,7 +69,8 @@ def cross_validate(
             for the .632+ estimates of error and risk.
         repeats: how often to draw random folds (1), or the number of bootstrap samples (50).
         groups: a value for each row, or the name of a column, which is then no feature. Rows with the same value,
-            such as one patient's, are held out together, also within each "auto" fit.
+            such as one patient's, are held out together, also within each "auto" fit. Without them, an image's
+            pixels are held out in patches of one class.
         fold_seed: the seed of random folds.
         policy: as for `evaluate`.
         weights: as for `fit`.
@@ -117,7 +118,7 @@ def _validate(given: Mapping[str, Any], trials: Sequence[Trial]) -> Iterator[Cro
     folds, pixels = given["folds"], batch.placement
     if pixels is not None and np.ndim(folds):
         folds = pixels.pick(folds, "folds")
-    validator = Validator(batch, folds, given["repeats"], given["fold_seed"])
+    validator = Validator(batch.located(), folds, given["repeats"], given["fold_seed"])
     step = _MOST_SCORES // (len(batch) * len(batch.classes) * validator.repeats + 1) + 1
     for first in range(0, len(trials), step):
         for report in validator.run(trials[first : first + step], given.get("criterion") not in _COUNTED):

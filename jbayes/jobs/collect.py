@@ -23,7 +23,7 @@ class _Reading(Job[Batch]):
     schema: Schema
 
     def run(self, batch: Batch) -> Batch:
-        return with_groups(batch, *batch.kept.values()) if self.schema.grouped else batch
+        return with_groups(batch, *batch.kept.values()) if self.schema.grouped else batch.located()
 
 
 def usable_rows(inputs: Inputs, schema: Schema, most: int | None = None, seed: int = 0) -> Batch:

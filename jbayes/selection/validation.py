@@ -22,6 +22,7 @@ from jbayes.evaluation.measured import Evaluating
 from jbayes.evaluation.report import Estimate
 from jbayes.fitting.fit import fit
 from jbayes.fitting.folds import OVERLAP, Folds
+from jbayes.fitting.patches import patches_of
 from jbayes.selection.criteria import UNPOOLED
 from jbayes.selection.holes import excluding_scarce
 from jbayes.selection.options import HEURISTICS, Options, whole_number
@@ -61,7 +62,7 @@ def cross_validate_selection(
         x: the rows, as for `fit`.
         y: their labels, or the name of that column.
         k: the number of features, or several numbers.
-        folds: the number of stratified random folds.
+        folds: the number of stratified random folds. An image's pixels are held out in patches of one class.
         fold_seed: the seed that deals the rows to the folds.
         criterion: as for `select_features`.
         include: as for `select_features`.
@@ -93,7 +94,7 @@ def cross_validate_selection(
     options = Options(1, criterion, method=method)
     if whole_number(folds, "folds") < 2:
         raise ValueError(f"folds is {folds}, but must be 2 or more")
-    batch = read_batch(x, Schema.of(features, None, False), y, weights)
+    batch = read_batch(x, Schema.of(features, None, False), y, weights).located()
     include, exclude, groups, _ = excluding_scarce(batch_moments(batch, diagonal=True), include, exclude, groups)
     options = replace(options, include=include, exclude=exclude, groups=groups)
     ks: Any = k if is_several(k) else [k]
@@ -137,14 +138,18 @@ def _validate_complete(
     batch: Batch, ks: Sequence[int], options: Options, folds: int, deadline: float, executor: Executor, seed: int
 ) -> Validation | None:
     fitter = Qda() if options.criterion in UNPOOLED else Lda()
-    split, jobs, tallies = Folds(batch, folds, seed=seed), {}, defaultdict[int, Any](int)
+    worth, patches = 1 / OVERLAP, patches_of(batch)
+    if patches is not None:
+        # For the intervals, a patch's pixels are taken to be right or wrong together.
+        worth *= len(patches) / (np.bincount(patches) ** 2.0).sum()
+    split, jobs, tallies = Folds(batch, folds, seed, patches), {}, defaultdict[int, Any](int)
     for fold, (training, held_out) in enumerate(split.splits(Needs(products=True, pooled=fitter.needs.pooled))):
         moments = training.moments.without_empty_classes()
         started, search = time.monotonic(), Search(moments, ks, replace(options, top=1))
         selections = search.run(max(deadline - started, 0), executor=executor)
         if search.method not in HEURISTICS and not all(selection.optimal for selection in selections):
             return None
-        weights = held_out.frequencies / OVERLAP
+        weights = held_out.frequencies * worth
         for k, (chosen,) in {selection.k: selection.subsets for selection in selections}.items():
             model = fit(moments.subset(chosen), None, fitter, details=True)[0]
             jobs[k] = Evaluating(_with_all_classes(model, training.moments), probabilities=False)

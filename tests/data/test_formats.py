@@ -66,9 +66,10 @@ def test_a_sheet_of_notes_is_no_table():
         jb.fit_files("b.xlsx", "y", "lda")
 
 
-def test_intervals_that_arrow_holds_are_refused_as_labels():
-    with pytest.raises(ValueError, match="must hold numbers, text or booleans"):
-        jb.fit(X, pa.array(pd.cut(ROWS.a, 2)), "lda")
+def test_periods_and_intervals_that_arrow_holds_are_refused_as_labels():
+    for y in pa.array(pd.cut(ROWS.a, 2)), pd.period_range("2020", periods=2, freq="M")[Y]:
+        with pytest.raises(ValueError, match="must hold numbers, text or booleans"):
+            jb.fit(X, y, "lda")
 
 
 def test_what_is_ambiguous_or_not_read_is_named():

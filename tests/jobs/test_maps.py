@@ -24,7 +24,7 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 import jbayes as jb
 from jbayes.data.raster import geotiff
 from jbayes.data.raster.legend import Legend
-from tests.images import CODES, CUBE, LABELS, MODEL, PLACE, X, Y, read, small_windows, write  # noqa: F401
+from tests.images import CODES, CUBE, LABELS, MODEL, PLACE, X, Y, read, small_windows, unrelated_fields, write  # noqa: F401
 from tests.store import SECRETS
 
 pytestmark = pytest.mark.usefixtures("small_windows")
@@ -316,10 +316,17 @@ def test_a_question_about_label_zero_names_the_option_that_answers_it(cli):
     assert cli(*fit, "--overwrite", "--relabel", "-1=", "--json").json["classes"] == [2, 5, 9]
 
 
-def test_cross_validation_of_pixels_says_that_neighbours_are_alike(cli):
-    command = "cross-validate", "scene.tif", "--label", "labels.tif", "--density", "lda"
-    assert "neighbouring pixels" in cli(*command).err
-    assert not cli(*command, "--groups", write("g.tif", np.indices(LABELS.shape, np.uint8)[1] // 7)).err
+def test_validation_holds_out_patches_across_windows(cli):
+    cube, labels = unrelated_fields()
+    tiles = {"tiled": True, "blockxsize": 16, "blockysize": 16}
+    given, y = (write("x.tif", cube, **tiles), "--label", write("y.tif", labels)), np.ma.masked_equal(labels, 0)
+    command = "cross-validate", *given, "--density", "lda"
+    assert "5 folds of 36 patches" in cli(*command).out
+    assert cli(*command, "--json").json["error"]["value"] == pytest.approx(
+        jb.cross_validate(cube, y, "lda").error.value
+    )
+    found = cli("select", *given, "-k", "29", "--folds", "4", "--json").json["cross_validation"]["error"]["value"]
+    assert found == pytest.approx(jb.cross_validate_selection(cube, y, 29, folds=4).value)
 
 
 @pytest.mark.slow
