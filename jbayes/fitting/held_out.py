@@ -119,7 +119,7 @@ class Validator:
         else:
             # The fits are not told of patches, since the fit to all pixels is not.
             groups = None if np.ndim(folds) else patches_of(batch)
-        self.groups = groups
+        self.groups: np.ndarray | None = groups
         units = np.arange(len(batch)) if groups is None else groups
         pairs = (units * len(batch.classes) + batch.codes)[batch.usable()]
         sizes = np.bincount(

@@ -49,6 +49,7 @@ class Boxes(Laplace):
 
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize(("n_classes", "d"), [(2, 2), (3, 1)])
+@pytest.mark.filterwarnings("ignore:50,000 samples are too few")
 @pytest.mark.slow
 def test_random_problems_agree_with_exact(method, n_classes, d):
     for seed in range(20):
