@@ -28,6 +28,12 @@ _SLOPED = [
     Case("lda", 20_000, 200, 3),
     Case("lda", 20_000, 64, 40),
 ]
+_TRAINED = [
+    Case("lda", 100_000, 32, 10),
+    Case("lda", 256, 64, 10),
+    Case("naive", 100_000, 32, 10),
+    Case("qda", 50_000, 16, 4),
+]
 
 
 def _exported(function: Callable[..., Any], d: int) -> Callable[..., Any]:
@@ -45,6 +51,32 @@ def _scoring(cases: list[Case], name: str, transform: Callable[..., Any]) -> Ite
         model = jb.fit(*train, case.kind, ddof=0, shrinkage=0)
         functions = model.posterior, jax.vmap(by_hand(case.kind, model))
         yield f"{name}, {case}", *(transform(each, case.d) for each in functions), (x,)
+
+
+def _training(case: Case) -> Pair:
+    """The gradient of the log loss in the means."""
+    (x, y), _ = case.data()
+    density = jb.fit(x, y, case.kind).density
+    spread = np.float32(density.variances if case.kind == "naive" else density.cov)
+    whitening = spread**-0.5 if case.kind == "naive" else np.linalg.inv(np.linalg.cholesky(spread))
+
+    def ours(means: jax.Array, x: jax.Array) -> jax.Array:
+        return jb.Classifier(type(density)(means, spread)).log_posterior(x)
+
+    def peer(means: jax.Array, x: jax.Array) -> jax.Array:
+        if case.kind == "lda":
+            white = means @ whitening.T
+            return jax.nn.log_softmax(x @ (white @ whitening).T - (white**2).sum(1) / 2)
+        scales, deviations = whitening if case.kind == "naive" else whitening.diagonal(0, 1, 2), x[:, None] - means
+        white = deviations * whitening if case.kind == "naive" else jnp.einsum("cij,ncj->nci", whitening, deviations)
+        return jax.nn.log_softmax(np.log(scales).sum(1) - (white**2).sum(2) / 2)
+
+    slopes = (
+        jax.grad(lambda means, x, y, each=each: -jnp.take_along_axis(each(means, x), y[:, None], 1).mean())
+        for each in (ours, peer)
+    )
+    rows = np.resize(x, (case.n, case.d)), np.resize(y, case.n)
+    return f"grad in the means, {case}", *slopes, (np.float32(density.means) * 0.8, *rows)
 
 
 def _grid(count: int) -> Pair:
@@ -89,7 +121,12 @@ def run(quick: bool) -> bool:
 
     def rows() -> Iterator[list[str]]:
         pairs = *_scoring(exported, "export", _exported), *_scoring(sloped, "grad", lambda each, _: _slope(each))
-        for name, ours, peer, arguments in (*pairs, _grid(count // 20), _adapted(count)):
+        for name, ours, peer, arguments in (
+            *pairs,
+            *map(_training, sloped if quick else _TRAINED),
+            _grid(count // 20),
+            _adapted(count),
+        ):
             on_device = jax.device_put(arguments)
             jobs = {key: functools.partial(jax.jit(each), *on_device) for key, each in [("ours", ours), ("peer", peer)]}
             agreed.append(np.allclose(jobs["ours"](), jobs["peer"](), atol=1e-3))

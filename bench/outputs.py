@@ -32,7 +32,9 @@ def _jobs(x: np.ndarray, y: np.ndarray) -> Iterator[tuple[str, Callable[[], Any]
     for name in ("posterior", "log_posterior", "log_likelihood", "risk", "decide", "typicality"):
         yield name, functools.partial(getattr(model, name), x)
     yield "the top 2", lambda: jb.score(model, x, "top", top=2).top_posterior
-    yield "5% of cells missing", lambda: jb.score(model, holed, "posterior").posterior
+    # A profile would warn of these holes.
+    unprofiled = model.replace(profile=None)
+    yield "5% of cells missing", lambda: jb.score(unprofiled, holed, "posterior").posterior
     yield "a loss for each row", lambda: model.decide(x, loss=loss)
     yield "a loss from a column", lambda: jb.score(model, table, "decision", policy={"loss": costs}).decision
     yield "priors for each row", lambda: model.posterior(x, priors=priors)

@@ -40,9 +40,8 @@ class Posterior:
 
     def _log_total(self) -> Array:
         # The small odds are summed apart from the top class's 1, which would round them away.
-        is_top = self.log_odds == 0
-        others = jnp.where(is_top, self.odds - 1, self.odds).sum(0)
-        return jnp.log1p(others + (is_top.sum(0, dtype=others.dtype) - 1))
+        ones = (self.log_odds == 0).astype(self.odds.dtype)
+        return jnp.log1p((self.odds - ones).sum(0) + (ones.sum(0) - 1))
 
     def log_likelihood(self) -> Array:
         """log p(x|j)."""

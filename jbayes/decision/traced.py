@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jbayes.arrays import AnyArray, matmul, traced_dtype
 from jbayes.decision.inference import Factors, Inference, factors_of, width_of
@@ -20,8 +21,6 @@ from jbayes.engine.traced import over_rows
 _MOST_TILED_CLASSES, _MOST_TILED_WEIGHTS = 4, 64
 # So is its gradient, with more features than this.
 _MOST_TILED_DERIVATIVES = 8
-# Up to these sizes a linear model is quicker with its rows on the last axis.
-_MOST_TRANSPOSED_CLASSES, _MOST_TRANSPOSED_FEATURES = 12, 64
 # Rows need no centring if that would save the log odds fewer machine epsilons than this.
 _NEGLIGIBLE_ROUNDING = 16
 
@@ -39,10 +38,9 @@ def compute_in_trace(model: Model, output: str, missing: bool, x: jax.Array, ext
     plain = output in ("posterior", "log_posterior") and not (extras or for_gpu()) and factors.calibration is None
     if plain and isinstance(kernel, Linear):
         centres = model.traced or model.derived(("centres", dtype), lambda: _needs_centring(kernel))
-        few = model.n_classes <= _MOST_TRANSPOSED_CLASSES and model.n_features <= _MOST_TRANSPOSED_FEATURES
-        whole = _LinearBatch(output, centres, few, model.traced)
+        whole = _LinearBatch(output, centres, model.traced)
         if model.n_classes > _MOST_TILED_CLASSES or model.n_classes * model.n_features > _MOST_TILED_WEIGHTS:
-            return over_rows(whole, _LinearBatch(output, centres, False, False), factors, kept, inputs, 0)
+            return over_rows(whole, _LinearBatch(output, centres, False), factors, kept, inputs, 0)
         if model.n_features > _MOST_TILED_DERIVATIVES and not model.traced:
             return over_rows(whole, quick, factors, kept, inputs, factors.width)
     # Other kernels may hold a user's density, with tracers of its own.
@@ -79,14 +77,13 @@ class _LinearBatch:
 
     name: str
     centres: bool
-    rows_last: bool
     replaces_bad_rows: bool
     takes_tiles = False
 
     def __call__(self, factors: Factors, rows: dict[str, jax.Array]) -> jax.Array:
         kernel, log_priors, *_ = factors
         assert isinstance(kernel, Linear)
-        x, constants, axis = rows["x"].astype(log_priors.dtype), kernel.constants + log_priors, int(not self.rows_last)
+        x, constants = rows["x"].astype(log_priors.dtype), kernel.constants + log_priors
         # Two classes share one vector, with either sign.
         weights = jnp.concatenate([-kernel.weights, kernel.weights]) if len(constants) == 2 else kernel.weights
         if self.centres:
@@ -95,31 +92,31 @@ class _LinearBatch:
             constants -= matmul(weights, kernel.centre)
 
         def joint(x: jax.Array) -> jax.Array:
-            return matmul(weights, x.T) + constants[:, None] if self.rows_last else matmul(x, weights.T) + constants
+            return matmul(x, weights.T) + constants
 
-        if not self.replaces_bad_rows:
-            return jnp.moveaxis(_skipping_bad_rows(self.name, axis, joint(x)), axis, 1)
-        valid = jnp.isfinite(joint(x).max(axis))[:, None]
-        result = _of_joint(self.name, axis, joint(jnp.where(valid, x, 0)))
-        return jnp.where(valid, jnp.moveaxis(result, axis, 1), jnp.nan)
-
-
-def _of_joint(name: str, axis: int, joint: jax.Array) -> jax.Array:
-    """The output `name` from log joint probabilities with the classes along `axis`."""
-
-    def formula(own: jax.Array) -> jax.Array:
-        return getattr(Posterior(own, own, None), name)()
-
-    return jax.vmap(formula)(joint) if axis else formula(joint)
+        if self.replaces_bad_rows:
+            # Within these bounds no product overflows.
+            bounds = jnp.finfo(x.dtype).max / (4 * x.shape[1] * abs(lax.stop_gradient(weights)).max(0))
+            valid = (abs(x) < bounds).all(1, keepdims=True)
+            return jnp.where(valid, _of_joint(self.name, joint(jnp.where(valid, x, 0))), jnp.nan)
+        if x.shape[1] > len(constants):
+            return _skipping_bad_rows(self.name, joint(x))
+        # The narrower array is the cheaper one to mask.
+        return _of_joint(self.name, joint(jnp.where(jnp.isfinite(x).all(1, keepdims=True), x, lax.stop_gradient(x))))
 
 
-_skipping_bad_rows = jax.custom_jvp(_of_joint, nondiff_argnums=(0, 1))
+def _of_joint(name: str, joint: jax.Array) -> jax.Array:
+    """The output `name` from (n, C) log joint probabilities."""
+    return jax.vmap(lambda row: getattr(Posterior(row, row, None), name)())(joint)
+
+
+_skipping_bad_rows = jax.custom_jvp(_of_joint, nondiff_argnums=(0,))
 
 
 @_skipping_bad_rows.defjvp
-def _derivative(name: str, axis: int, primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> Any:
-    result = _skipping_bad_rows(name, axis, *primals)
+def _derivative(name: str, primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> Any:
+    result = _skipping_bad_rows(name, *primals)
     posterior = result if name == "posterior" else jnp.exp(result)
-    tangent = jnp.where(jnp.isnan(jax.lax.index_in_dim(result, 0, axis)), 0, *tangents)
-    change = tangent - (posterior * tangent).sum(axis, keepdims=True)
+    tangent = jnp.where(jnp.isnan(result[:, :1]), 0, *tangents)
+    change = tangent - (posterior * tangent).sum(1, keepdims=True)
     return result, posterior * change if name == "posterior" else change
