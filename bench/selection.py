@@ -97,7 +97,8 @@ def _in_new_process(x: np.ndarray, y: np.ndarray, k: int, one_core: bool) -> tup
             os.sched_setaffinity(int(thread), {core})
         threadpool_limits(1)
     search = functools.partial(_search, x, y, k)
-    return timed(search)[0], best_times({"": search}, rounds=1)[""]
+    # A search that began in NumPy compiles when it is repeated.
+    return timed(search)[0], best_times({"": search})[""]
 
 
 def _searches(cases: list[tuple[int, int]], agreed: list[bool]) -> Iterator[list[str]]:
