@@ -62,6 +62,7 @@ class Image:
         block: the rows and columns that are decoded together.
         files: it and the files that it is made of.
         bands: all but an `alpha` band.
+        is_lossy: whether its compression changes values.
     """
 
     def __init__(self, path: Path, within: Sequence[Path] = ()) -> None:
@@ -81,6 +82,12 @@ class Image:
             self.grid, self.block, self.alpha = _grid(dataset), _block(dataset), _alpha(dataset)
             self.bands, self._numbers = self._bands(dataset), list(dataset.indexes)
             self._is_plain = dataset.driver in ("GTiff", "ENVI") and not dataset.compression
+            structure = dataset.tags(ns="IMAGE_STRUCTURE")
+            self.is_lossy: bool = (
+                "JPEG" in (dataset.driver, structure.get("COMPRESSION", "")[-4:])
+                or structure.get("COMPRESSION_REVERSIBILITY") == "LOSSY"
+                or any(source.is_lossy for source in sources)
+            )
             self.by_pixel = dataset.interleaving == Interleaving.pixel
             self.files = [path, *map(Path, dataset.files[1:] if not sources else ())]
             _refuse_cut_short(path, dataset)

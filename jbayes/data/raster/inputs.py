@@ -80,6 +80,12 @@ class ImageInputs(Inputs):
         others = [*schema.kept, *schema.policy_columns]
         scene = self._scene(others)
         uses = {text: self._band(scene, text) for text in [*self.label, *self.weights, *others]}
+        for text in [*self.label, *schema.kept, *filter(None, [schema.key])]:
+            if uses[text].image.is_lossy:
+                raise ValueError(
+                    f"{uses[text].image.path} has lossy compression, such as JPEG, which changes the codes of classes "
+                    "and groups: save it again from its source, as PNG or as a deflated GeoTIFF"
+                )
         taken = {*scene.find(self.ignore), *(scene.bands.index(band) for band in uses.values() if band in scene.bands)}
         if schema.levels is None:
             features = _new_features(scene, schema, taken)
