@@ -49,7 +49,7 @@ class RowSample:
         arrays = np.asarray(first.numbers, float), first.codes, *(codes for codes, _ in first.categories.values())
         keys = np.random.default_rng([zlib.crc32(own.tobytes()) for own in arrays]).random(len(usable))
         chosen = smallest_keys(batch.codes[usable], keys, most or len(usable))
-        kept = dataclasses.replace(batch.take(usable[chosen]), weights=batch.frequencies[usable[chosen]])
+        kept = dataclasses.replace(batch.located().take(usable[chosen]), weights=batch.frequencies[usable[chosen]])
         return RowSample(((kept, keys[chosen]),), most)
 
     def _thinned(self) -> tuple[Batch, np.ndarray]:

@@ -15,12 +15,12 @@ from scipy import special
 from jbayes.arrays import divide
 from jbayes.data.batch import Batch
 from jbayes.data.columns import CellError
+from jbayes.data.patches import numbered, patches_of
 from jbayes.data.summary import Summarizing, Summary
 from jbayes.decision.classifier import Classifier
 from jbayes.decision.host import compute_on_host
 from jbayes.decision.rule import INVALID
 from jbayes.decision.scoring import Scorer
-from jbayes.densities.auto.folding import numbered
 from jbayes.densities.fitter import Fitter
 from jbayes.densities.reductions import LogLikelihoods, finite_scores
 from jbayes.engine.blas import map_numpy
@@ -30,7 +30,6 @@ from jbayes.evaluation.report import Estimate
 from jbayes.fitting.fit import fit_summary
 from jbayes.fitting.folds import OVERLAP, Folds, resample, single_rows
 from jbayes.fitting.leave_one_out import closed_form
-from jbayes.fitting.patches import patches_of
 from jbayes.support import limits
 from jbayes.support.labels import listing
 from jbayes.support.reprs import brief
@@ -117,7 +116,6 @@ class Validator:
         if batch.groups is not None:
             groups: np.ndarray | None = numbered(batch.groups)
         else:
-            # The fits are not told of patches, since the fit to all pixels is not.
             groups = None if np.ndim(folds) else patches_of(batch)
         self.groups: np.ndarray | None = groups
         units = np.arange(len(batch)) if groups is None else groups

@@ -12,6 +12,7 @@ import numpy as np
 from jbayes.data.batch import Batch, read_batch
 from jbayes.data.batch_moments import batch_moments
 from jbayes.data.moments import Moments
+from jbayes.data.patches import patches_of
 from jbayes.data.schema import Schema
 from jbayes.data.summary import Needs
 from jbayes.decision.classifier import Classifier
@@ -22,7 +23,6 @@ from jbayes.evaluation.measured import Evaluating
 from jbayes.evaluation.report import Estimate
 from jbayes.fitting.fit import fit
 from jbayes.fitting.folds import OVERLAP, Folds
-from jbayes.fitting.patches import patches_of
 from jbayes.selection.criteria import UNPOOLED
 from jbayes.selection.holes import excluding_scarce
 from jbayes.selection.options import HEURISTICS, Options, whole_number

@@ -2,13 +2,13 @@
 
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 from scipy import ndimage
 
 import jbayes as jb
 from jbayes.data.batch import read_batch
+from jbayes.data.patches import patches_of
 from jbayes.data.schema import Schema
-from jbayes.fitting.patches import patches_of
 from tests.images import unrelated_fields
 
 
@@ -25,6 +25,12 @@ def test_patches_are_scipys_connected_components(shape):
     expected = sum((own := ndimage.label(labels == code, touching)[0]) * 4 + code * (own > 0) for code in (1, 2, 3))
     found, expected = patches(labels), expected[labels > 0]
     assert len(set(zip(found, expected, strict=True))) == len(set(expected)) == found.max() + 1
+
+
+def test_a_corner_joins_a_slanting_line_but_not_blocks():
+    row, column = np.indices((40, 40))
+    assert patches(1 * ((row // 4 + column // 4) % 2 == 0)).max() + 1 == 50
+    assert patches(1 * np.isin(row - column // 3, [0, 10, 20])).max() + 1 == 3
 
 
 def test_a_patch_that_is_most_of_its_class_is_cut_across_its_length():
@@ -64,3 +70,51 @@ def test_given_folds_are_kept():
     cube, labels = unrelated_fields()
     folds = np.indices(labels.shape).sum(0) % 2
     assert jb.cross_validate(cube, np.ma.masked_equal(labels, 0), "lda", folds=folds).error.value < 0.05
+
+
+@pytest.mark.parametrize("share", [0.6, 0.2, 0.02])
+def test_a_sample_keeps_its_patches_whole(share):
+    row, column = np.indices((600, 600))
+    field = row // 150 * 4 + column // 150
+    y = np.ma.masked_array(field % 2, (row % 150 < 30) | (column % 150 < 30))
+    batch = read_batch(np.ones((*y.shape, 1)), Schema(screened=True), y).located()
+    kept = np.flatnonzero(np.random.default_rng(0).random(len(batch)) < share)
+    found, fields = patches_of(batch.take(kept), np.bincount(batch.codes)), field[~y.mask][kept]
+    assert len(set(zip(found, fields, strict=True))) == found.max() + 1
+    assert np.sort(np.bincount(found))[-16:].sum() > 0.99 * len(kept)
+
+
+def two_scenes(priors, separation, spread):
+    """Each has 64 fields, whose spectra lie around their classes' by `spread`."""
+    rng, (row, column) = np.random.default_rng(1), np.indices((128, 64))
+    field, classes = row // 8 * 8 + column // 8, rng.choice(len(priors), 128, p=priors)
+    spectra = rng.normal(rng.normal(0, separation, (len(priors), 10))[classes], spread)
+    y = np.ma.masked_array(classes[field], (row % 8 < 2) | (column % 8 < 2))
+    cube = rng.normal(spectra[field], np.sqrt(1.1 - spread**2))
+    return (cube[:64], y[:64]), (cube[64:], y[64:])
+
+
+def as_image_and_as_rows(cube, y):
+    return jb.fit(cube, y), jb.fit(cube[~y.mask], y.compressed())
+
+
+def test_the_default_fit_is_as_sure_as_new_fields_allow():
+    known, (cube, y) = two_scenes([0.4, 0.3, 0.3], 0.6, 1)
+    posteriors = [model.posterior(cube[~y.mask]) for model in as_image_and_as_rows(*known)]
+    assert_array_equal(*(own.argmax(1) for own in posteriors))
+    excess, excess_of_rows = (own.max(1).mean() - (own.argmax(1) == y.compressed()).mean() for own in posteriors)
+    assert abs(excess) < 0.07
+    assert excess_of_rows > 0.14
+
+
+def test_fields_that_tell_nothing_leave_the_priors():
+    known, new = two_scenes([0.85, 0.15], 0, 1)
+    model, of_rows = as_image_and_as_rows(*known)
+    of_priors = -np.log(model.priors)[new[1].compressed()].mean()
+    assert jb.evaluate(model, *new).log_loss.value < 1.1 * of_priors
+    assert jb.evaluate(of_rows, *new).log_loss.value > 1.5 * of_priors
+
+
+def test_independent_pixels_are_fitted_as_rows():
+    known, new = two_scenes([0.4, 0.3, 0.3], 0.4, 0)
+    assert_allclose(*(model.posterior(new[0][0]) for model in as_image_and_as_rows(*known)), atol=0.02)

@@ -149,6 +149,14 @@ def test_a_background_that_is_not_zero_is_not_taken_for_a_class():
         classes(np.where((LABELS > 0) & (np.arange(91) < 20), LABELS, 99))
 
 
+@pytest.mark.parametrize(("name", "profile"), [("y.jpg", {"driver": "JPEG"}), ("y.tif", {"compress": "jpeg"})])
+def test_labels_and_groups_with_lossy_compression_are_refused(name, profile):
+    write(name, LABELS.astype(np.uint8), **profile)
+    for uses in {"label": name}, {"label": "labels.tif", "groups": name}:
+        with pytest.raises(ValueError, match=f"{name} has lossy compression"):
+            jb.fit_files("scene.tif", density="lda", **uses)
+
+
 def test_a_model_that_cannot_leave_out_a_band_says_so(cli):
     jb.save(jb.from_sklearn(LinearDiscriminantAnalysis().fit(X, Y)), "model.jbayes")
     cube = CUBE.copy()
@@ -327,6 +335,13 @@ def test_validation_holds_out_patches_across_windows(cli):
     )
     found = cli("select", *given, "-k", "29", "--folds", "4", "--json").json["cross_validation"]["error"]["value"]
     assert found == pytest.approx(jb.cross_validate_selection(cube, y, 29, folds=4).value)
+
+
+def test_the_default_fit_is_calibrated_on_patches_across_windows():
+    cube, labels = unrelated_fields()
+    tiles = {"tiled": True, "blockxsize": 16, "blockysize": 16}
+    model = jb.fit_files(write("x.tif", cube, **tiles), write("y.tif", labels))
+    assert model.posterior(np.random.default_rng(1).normal(size=(500, 30))).max(1).mean() < 0.65
 
 
 @pytest.mark.slow

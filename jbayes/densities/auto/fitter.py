@@ -7,6 +7,7 @@ import numpy as np
 
 from jbayes.data.batch import Batch
 from jbayes.data.counting import CountSummary
+from jbayes.data.patches import patches_of
 from jbayes.data.summary import Needs, Summary
 from jbayes.densities.auto.counts import COUNTING, choose_counts, holds_counts, written_out
 from jbayes.densities.auto.search import choose, sample_size
@@ -45,7 +46,7 @@ class Auto(Fitter):
             summary = written_out(summary, self.needs)
         assert summary.sample is not None
         batch, counts = summary.sample.rows(summary.moments.classes), summary.moments.counts
-        whole = _table(batch)
+        whole = _table(batch)._replace(patches=patches_of(batch, counts) if batch.groups is None else None)
         # Where each of the table's numbers, and then each of its categories, is among the features.
         places = np.array([at for at in range(summary.n_features) if at not in batch.categories] + [*batch.categories])
         used = np.flatnonzero(_informative(whole, summary))

@@ -4,17 +4,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from jbayes.data.patches import numbered
+
 FOLDS = 5
 # Folds are held out until this many rows have been. A table of fewer than `_FEW_ROWS` is split twice over.
 _ENOUGH_HELD_OUT, _FEW_ROWS = 2000, 300
 # A rare class makes it go on, up to the first number of rows in all, until the second of its own are held out.
 _MOST_HELD_OUT, _ENOUGH_OF_A_CLASS = 8000, 100
-
-
-def numbered(groups: np.ndarray) -> np.ndarray:
-    """From 0 in the order of their first rows, so that folds do not depend on their names."""
-    _, firsts, codes = np.unique(groups, return_index=True, return_inverse=True)
-    return np.argsort(np.argsort(firsts))[codes]
 
 
 def separable(y: np.ndarray, groups: np.ndarray) -> np.ndarray:

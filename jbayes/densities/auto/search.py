@@ -11,12 +11,14 @@ from jbayes.densities.auto import clusters
 from jbayes.densities.auto.boosting import Booster
 from jbayes.densities.auto.clusters import Clusters, Shape
 from jbayes.densities.auto.coding import MOST_FEATURES
+from jbayes.densities.auto.folding import FOLDS, folds
 from jbayes.densities.auto.holes import MOST_REGRESSED
 from jbayes.densities.auto.logistic import Logistic
 from jbayes.densities.auto.table import Built, Table, View, thinned
 from jbayes.densities.auto.tempering import MOST_OFFSETS, Tempered, temper, with_priors
 from jbayes.densities.fitter import Candidate
 from jbayes.densities.normal_scores import normal_scores
+from jbayes.engine.blas import map_numpy
 
 # The choice is made on at most so many rows, or numbers in all rows and their scores.
 _MOST_ROWS, _MOST_NUMBERS, _LEAST_ROWS = 20_000, 1 << 22, 1000
@@ -36,6 +38,8 @@ _MOST_HELD_OUT_SCORES = 1 << 21
 # A stage must gain this share of the log loss, or else one unit of the held-out rows' log-likelihood.
 _LEAST_GAIN = 0.005
 _LEAST_NARROWED_ROWS = 500
+# The share of log loss that softening must save if it changes the likeliest class of some rows.
+_CHANGED_CLASS_MARGIN = 0.1
 
 
 class Trial(NamedTuple):
@@ -43,6 +47,8 @@ class Trial(NamedTuple):
     tempered: Tempered
     # Fits it to a table.
     build: Callable[[Table, Tempered], Built]
+    # Fits it to one table, and gives the (C, n) scores of another.
+    scores: Callable[[Table, Table], np.ndarray]
     # Tries its kind in another search, and the most rows that it can afford there.
     again: Callable[["Search"], "Trial"]
     most_rows: int
@@ -91,10 +97,11 @@ class Search:
             if self.has_holes:
                 final = [model.marginal_scores(new, shape) for model, new in zip(models, held_out, strict=True)]
             build = functools.partial(_built_clusters, view, usual, shape)
+            score = functools.partial(_cluster_scores, view, usual, shape)
             again = functools.partial(Search.clusters, view=view, usual=usual, grids=[[shape]])
             cost = self.table.numbers.shape[1] + len(self.table.levels) + 2 * usual
             description = _describe(self.table, view, usual, shape)
-            tried.append(self._add(description, final, build, again, _MOST_FINAL_NUMBERS // cost, margin))
+            tried.append(self._add(description, final, build, score, again, _MOST_FINAL_NUMBERS // cost, margin))
         return min(tried, key=lambda trial: trial.tempered.log_loss)
 
     def path(self, start: Callable[[Table], Any], most_rows: int) -> Trial:
@@ -116,15 +123,21 @@ class Search:
         if self.has_holes and least < 1.2 * rival:
             final = [state.marginal_scores(new) for state, new in zip(states, self.held_out, strict=True)]
 
-        def build(table: Table, tempered: Tempered) -> Built:
+        def fitted(table: Table) -> Any:
             # Nothing is gained by fitting the training rows of a single split again.
             if table is self.training[0]:
-                return states[0].built(tempered)
+                return states[0]
             (model := start(table)).advance(chosen)
-            return model.built(tempered)
+            return model
+
+        def build(table: Table, tempered: Tempered) -> Built:
+            return fitted(table).built(tempered)
+
+        def score(table: Table, new: Table) -> np.ndarray:
+            return fitted(table).marginal_scores(new) if self.has_holes else fitted(table).scores(new)
 
         again = functools.partial(Search.path, start=start, most_rows=most_rows)
-        return self._add(str(states[0]), final, build, again, most_rows, 0.0, states[0])
+        return self._add(str(states[0]), final, build, score, again, most_rows, 0.0, states[0])
 
     def narrowed(self, features: np.ndarray, search: Callable[["Search"], Trial]) -> Trial:
         """Search on some of the features alone, and keep the best that it finds."""
@@ -133,11 +146,26 @@ class Search:
             found._replace(
                 description=f"on the {len(features)} leading features, {found.description}",
                 build=lambda table, own: found.build(table.columns(features), own)._replace(features=features),
+                scores=lambda table, new: found.scores(table.columns(features), new.columns(features)),
                 again=functools.partial(Search.narrowed, features=features, search=found.again),
                 margin=max(found.margin, _NARROWED_MARGIN),
             )
         )
         return self.trials[-1]
+
+    def softening(self, trial: Trial) -> tuple[float, np.ndarray]:
+        """A factor of at most 1, and then offsets, by which another search's calibrated scores hold on these splits."""
+        pairs, log_priors = list(zip(self.training, self.held_out, strict=True)), np.log(self.priors)
+        scores = np.hstack(map_numpy(lambda pair: trial.scores(*pair), pairs, self.table.numbers.size * len(pairs)))
+        scores = trial.tempered.sharpness * scores + trial.tempered.offsets[:, None]
+        # Scaling the log priors too keeps each row's likeliest class. But weak evidence must give way to the priors.
+        whole, part = (
+            temper(scores + log_priors[:, None], self.y, self.weights, 0 * log_priors, False),
+            self._temper([scores]),
+        )
+        if part.log_loss < (1 - _CHANGED_CLASS_MARGIN) * whole.log_loss:
+            return min(part.sharpness, 1.0), 0 * log_priors
+        return min(whole.sharpness, 1.0), min(whole.sharpness - 1, 0.0) * log_priors
 
     def all_clusters(self) -> Trial:
         """One cluster a class on both views of the numbers, and then more on the better one."""
@@ -189,6 +217,10 @@ def _built_clusters(view: View, usual: int, shape: Shape, table: Table, tempered
     return Built(Clusters(view(table), usual).density(shape, view), tempered.sharpness, tempered.offsets)
 
 
+def _cluster_scores(view: View, usual: int, shape: Shape, table: Table, new: Table) -> np.ndarray:
+    return Clusters(view(table), usual).marginal_scores(view(new), shape)
+
+
 def _describe(table: Table, view: View, usual: int, shape: Shape) -> str:
     parts = [f"{shape}{', of normal scores' * (view.transform is not None)}"] * bool(table.numbers.shape[1])
     text = "; ".join(parts + ["independent categories"] * bool(table.levels))
@@ -232,6 +264,10 @@ def choose(table: Table, priors: np.ndarray) -> tuple[Built, tuple[Candidate, ..
     search = Search(sample, priors, splits)
     best = search.run()
     tried = [Candidate(trial.description, trial.tempered.log_loss) for trial in search.ranked()]
+    factor, shifts = 1.0, 0 * priors
+    if sample.patches is not None:
+        # A pixel's neighbours flatter it, so the confidence is set on whole patches. They are too few to choose on.
+        factor, shifts = Search(sample, priors, folds(sample.y, sample.patches, 0)[:FOLDS]).softening(best)
     final = thinned(table, max(best.most_rows, len(sample.y)))
     if len(final.y) > len(sample.y):
         # The choice could not allow for an outlier that it never saw.
@@ -244,4 +280,5 @@ def choose(table: Table, priors: np.ndarray) -> tuple[Built, tuple[Candidate, ..
             held_out = np.flatnonzero(np.isin(final.groups, final.groups[held_out]))
         search = Search(final, priors, [(np.delete(np.arange(len(final.y)), held_out), held_out)])
         best, final = best.again(search), search.training[0]
-    return best.build(final, best.tempered), tuple(tried)
+    built = best.build(final, best.tempered)
+    return built._replace(sharpness=factor * built.sharpness, offsets=factor * built.offsets + shifts), tuple(tried)

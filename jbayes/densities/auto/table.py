@@ -34,6 +34,8 @@ class Table(NamedTuple):
     n_classes: int
     # As in a `Batch`.
     groups: np.ndarray | None = None
+    # For an image's pixels without groups.
+    patches: np.ndarray | None = None
 
     @property
     def sizes(self) -> tuple[int, ...]:
@@ -45,9 +47,8 @@ class Table(NamedTuple):
 
     def take(self, rows: np.ndarray) -> "Table":
         numbers, codes, y, weights = (own[rows] for own in (self.numbers, self.codes, self.y, self.weights))
-        return Table(
-            numbers, codes, self.levels, y, weights, self.n_classes, None if self.groups is None else self.groups[rows]
-        )
+        groups, patches = (None if own is None else own[rows] for own in (self.groups, self.patches))
+        return Table(numbers, codes, self.levels, y, weights, self.n_classes, groups, patches)
 
     def n_groups(self) -> int:
         """Without groups, the number of rows."""
