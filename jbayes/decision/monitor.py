@@ -29,7 +29,7 @@ _LEAST_SHARE, _TINY = 1e-4, 1e-14
 _SAMPLED_CELLS, _ROWS_TO_ONE_SAMPLED, _MOST_SAMPLED = 1 << 14, 256, 4096
 # Fewer will do from a large batch of wide rows, which is seldom the only one.
 _FEWEST_SAMPLED, _FEWEST_OF_LARGE, _LARGE_CELLS = 128, 32, 1 << 20
-_GLANCED_ROWS, _CHUNK_CELLS = 256, 1 << 20
+_GLANCED_ROWS, _CROWDING, _CHUNK_CELLS = 256, 3, 1 << 20
 
 
 class DriftWarning(UserWarning):
@@ -167,7 +167,9 @@ class Monitor:
         # it for each cell, and more to the greatest of many.
         d, cells = new.shape
         least = max(LEAST_PSI, 2 * math.log(d / LEVEL) / own.n) + (cells + 3 * math.log(d)) / n
-        if _stability(own.shares, own.n, new, n)[self._used].max(initial=0) < least:
+        # A rare value that moves hardly changes the PSI, but crowds a cell that had few rows.
+        crowded = (new > _CROWDING * own.shares + (_CROWDING / own.n + 1 / n)).any(1)
+        if not (crowded | (_stability(own.shares, own.n, new, n) >= least))[self._used].any():
             return None
         report = self.report(self.tally(batch))
         return report if report and report.moved else None

@@ -113,6 +113,21 @@ def test_score_warns(model):
         assert jb.score(model, SCALED).moved == ("income",)
 
 
+@pytest.mark.parametrize("n", [1500, 30_000])
+def test_score_warns_of_a_rare_value_that_has_moved(n):
+    rng = np.random.default_rng(0)
+
+    def rows(n):
+        rare = rng.random((2, n)) < 0.03
+        return pd.DataFrame({"a": rng.normal(size=n), "insured": np.where(rare[0], "yes", "no"), "fee": 5.0 * rare[1]})
+
+    fitted, new = jb.fit(rows(2000), np.arange(2000) % 2, "naive"), rows(n)
+    assert jb.score(fitted, new).moved == ()
+    for name, changed in ("insured", new.insured.replace("yes", "Y")), ("fee", new.fee * 60):
+        with pytest.warns(jb.DriftWarning, match=f"feature '{name}' has moved"):
+            jb.score(fitted, new.assign(**{name: changed}))
+
+
 def test_no_row_is_in_a_profile():
     rows = OLD[:300].assign(home=np.where(OLD.index[:300] < 4, "castle", OLD.home[:300]))
     rows.loc[7, "income"] = 123456.789
