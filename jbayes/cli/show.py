@@ -39,12 +39,15 @@ def print_policy(model: Any) -> None:
         print_table("Priors", header, [("prior", *model.priors)], MOST_SHOWN)
     else:
         print_table(f"Priors, by {keyed.column}", header, zip(keyed.keys, *keyed.table.T, strict=True), MOST_SHOWN)
-    losses = ((action, *row) for action, row in zip(model.actions, model.loss_matrix, strict=True))
+    budget, loss = model.budget, model.loss_matrix
+    real = loss if budget is None else budget.real_costs(loss)
+    losses = ((action, *row) for action, row in zip(model.actions, real, strict=True))
     print_table("Loss, by action (down) and true class (across)", header, losses, MOST_SHOWN)
     for action, true_class, column, times in by_row.cells:
         say(f"The loss of {model.actions[action]} for {model.classes[true_class]} adds {number(times)} times {column}.")
-    if model.budget is not None:
-        say(f"The loss of {model.actions[model.budget.action]} is set by a budget.")
+    if budget is not None:
+        row = (model.actions[budget.action], *loss[budget.action])
+        print_table("To keep to a budget, the rule decides as if this were the loss", header, [row], MOST_SHOWN)
     if model.calibration is not None:
         temperature, offsets = model.calibration
         print_table(f"Calibration, at temperature {number(temperature)}", header, [("offset", *offsets)], MOST_SHOWN)

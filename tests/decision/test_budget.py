@@ -1,6 +1,7 @@
 """Budgets: a cap on one action, which stays with the loss that it was set for."""
 
 import pickle
+import re
 
 import jax
 import numpy as np
@@ -43,7 +44,8 @@ def test_a_budget_under_a_policy_by_row_from_end_to_end(cli):
     options = "--policy", POLICY, "--reject-rate", 0.05
     shown = cli("operating-point", "model", "in.csv", *options, "--action", "review", "-o", "capped").out
     assert "adds 0.6 times amount" in shown
-    assert "review is set by a budget" in cli("show", "capped").out
+    real, raised = (float(cost) for cost in re.findall(r"^  review +(\S+)", cli("show", "capped").out, re.M))
+    assert real == 120 < raised == pytest.approx(jb.load("capped").loss[1, 0], rel=1e-4)
     for policy in (), ("--policy", POLICY):
         cli("score", "capped", "in.csv", "-o", "out.csv", "--outputs", "decision", "--overwrite", *policy)
         assert_array_equal(pd.read_csv("out.csv").decision, expected)
