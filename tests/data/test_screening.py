@@ -88,6 +88,14 @@ def test_amounts_with_a_unit_are_not_fitted_as_categories(form, cli):
     assert jb.fit(terms, "y", "naive").family.levels[0] == ("36 months", "60 months")
 
 
+@pytest.mark.parametrize("kind", [np.ndarray.tolist, np.asarray])
+def test_an_embedding_that_was_saved_as_text_is_not_left_out(kind, cli):
+    ROWS.assign(e=list(map(kind, np.random.default_rng(0).normal(0, 1e-3, (len(ROWS), 30))))).to_csv("rows.csv")
+    fit = "fit", "rows.csv", "--label", "y", "--density", "lda", "-o", "model"
+    assert "column 'e' holds lists of numbers that were written as text" in cli(*fit, status=2).err
+    assert "e" not in cli(*fit, "--ignore", "e", "--json").json["features"]
+
+
 def test_levels_that_look_alike_are_pointed_out():
     with pytest.warns(jb.FitWarning, match="levels 'MALE', 'male' of feature 'sex' look alike"):
         jb.fit(ROWS.assign(sex=["male", "female", "MALE", "female"] * 25), "y", "naive")
