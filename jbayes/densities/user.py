@@ -1,6 +1,8 @@
 """Any object with `log_prob`, seen as a `Family`, so that no other code has to probe it."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -67,10 +69,22 @@ class UserDensity(Family):
         return getattr(self.unwrapped, "levels", None) or super().levels
 
     def log_prob(self, x: Float[Array, " d"], observed: Any = True) -> Float[Array, " C"]:
-        return self._fresh().log_prob(x, **{} if observed is True else {"observed": observed})
+        with self._tracing("log_prob"):
+            return self._fresh().log_prob(x, **{} if observed is True else {"observed": observed})
 
     def sample(self, key: Array, y: Int[Array, " n"]) -> Float[Array, "n d"]:
-        return self._method("sample")(key, y)
+        with self._tracing("sample"):
+            return self._method("sample")(key, y)
+
+    @contextmanager
+    def _tracing(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
+            raise ValueError(
+                f"{type(self.unwrapped).__name__}.{name} is compiled, so it must be written in JAX: use jax.numpy, "
+                "jax.scipy and jax.random for NumPy and SciPy, and jnp.where for `if`"
+            ) from error
 
     def marginal(self, indices: Int[AnyArray, " k"]) -> Any:
         return self._method("marginal")(indices)

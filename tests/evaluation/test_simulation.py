@@ -417,3 +417,19 @@ def test_the_units_in_a_call_do_not_change_the_answer(monkeypatch, method):
     expected = jb.simulate(KEY, model, 10**6, method=method)
     monkeypatch.setattr(units, "_MOST_STACKED_BYTES", 0)
     jax.tree.map(assert_array_equal, jb.simulate(KEY, model, 10**6, method=method), expected)
+
+
+def test_a_density_that_is_not_written_in_jax_says_so():
+    class Rayleigh:
+        n_classes, n_features = 2, 1
+
+        def log_prob(self, x):
+            return np.log(x / np.array([1, 9])) - x**2 / np.array([2, 18])
+
+        def sample(self, key, y):
+            return np.random.default_rng(0).rayleigh(np.array([1, 3])[y])[:, None]
+
+    with pytest.raises(ValueError, match=r"Rayleigh.log_prob is compiled, so it must be written in JAX"):
+        jb.Classifier(Rayleigh()).posterior([[1.0]])
+    with pytest.raises(ValueError, match=r"Rayleigh.sample is compiled"):
+        jb.simulate(jax.random.key(0), jb.Classifier(Rayleigh()), 1000)
