@@ -34,7 +34,7 @@ def in_order(values: Any, labels: Sequence[Label], name: str, kind: str) -> Any:
         return values
     pairs = list(values.items())
     keys = [key for key, _ in pairs]
-    indices = find_labels(keys, labels)
+    indices = find_labels(keys, labels, loose=True)
     if unknown := [key for key, index in zip(keys, indices, strict=True) if index is None]:
         raise ValueError(f"{name} has an entry for {listing(unknown)}, but the {kind} are {listing(labels)}")
     by_index = {index: value for index, (_, value) in zip(indices, pairs, strict=True)}

@@ -346,3 +346,10 @@ def test_discriminants_of_wide_lda():
     terms = model.discriminants()
     logs = model.log_posterior(x)
     assert_allclose(np.diff(x @ terms.linear.T + terms.constant), np.diff(logs), atol=1e-6)
+
+
+def test_a_policy_names_classes_in_any_case_that_is_not_ambiguous():
+    density = jb.Gaussian([[0.0], [1.0]], [[1.0]])
+    assert jb.Classifier(density, classes=["False", "True"], priors={"true": 0.2, "false": 0.8}).priors[1] == 0.2
+    with pytest.raises(ValueError, match="entry for 'aa'"):
+        jb.Classifier(density, classes=["Aa", "AA"], priors={"aa": 0.2, "AA": 0.8})
