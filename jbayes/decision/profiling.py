@@ -21,10 +21,13 @@ MOST_FEATURES, MOST_CLASSES = 5000, 256
 # A model of many parameters scores fewer of the rows, or else that would take longer than its fit.
 _MOST_PRODUCTS, _FEWEST_SCORED = 1 << 29, 128
 _GROUPS_A_CLASS, _MOST_GROUPED_NUMBERS = 100, 1 << 14
-_MOST_UNGROUPED_SHARE = 0.05
+_ENOUGH_SCORES, _ENOUGH_ROWS, _ROWS_A_CLASS = 1 << 14, 1200, 24
+_NEGLIGIBLE_SHARE, _MOST_UNGROUPED_SHARE = 0.01, 0.05
 # With fewer training rows for each parameter, new rows are scored quite unlike them.
 _ROWS_A_PARAMETER = 2
-_LEAST_LOG = -1e9
+_LEAST_LOG, _LEAST_LEAD = -1e9, 1e-3
+# Below these log odds a rival adds nothing, and its odds would be slow subnormal numbers.
+_NEGLIGIBLE_LOG = -40
 
 
 def profiled(model: Classifier, sample: UniformSample) -> Classifier:
@@ -53,6 +56,16 @@ def _score_groups(model: Classifier, x: Any, weights: np.ndarray | None, n_rows:
     most = len(x) if isinstance(x, SparseRows) else _MOST_PRODUCTS // max(n_parameters, 1)
     if not 1 < model.n_classes <= MOST_CLASSES or most < min(_FEWEST_SCORED, len(x)):
         return None
+    # Work grows with the classes. A few rows for each will do, unless many are rare.
+    enough = max(_ENOUGH_SCORES // model.n_classes, _ENOUGH_ROWS, _ROWS_A_CLASS * model.n_classes)
+    reliable = n_rows >= _ROWS_A_PARAMETER * n_parameters
+    quick = 2.5 * enough < min(most, len(x)) and _grouped(model, x, weights, enough, _NEGLIGIBLE_SHARE)
+    found = quick or _grouped(model, x, weights, most, _MOST_UNGROUPED_SHARE)
+    return found and found._replace(n=found.n * reliable)
+
+
+def _grouped(model: Classifier, x: Any, weights: np.ndarray | None, most: int, ungrouped: float) -> ScoreGroups | None:
+    """Of at `most` so many of the rows. None if more than the share `ungrouped` of those fall in no group."""
     if len(x) > most:
         x, weights = x[kept := spread_rows(len(x), most)[0]], weights if weights is None else weights[kept]
     logs, incomplete = _scores(model, x)
@@ -65,20 +78,26 @@ def _score_groups(model: Classifier, x: Any, weights: np.ndarray | None, n_rows:
     by_row = joint.T.copy()
     ranked = np.sort(by_row)
     actions = None if is_zero_one(model.loss_matrix) else _actions(model, logs, joint)
-    rows, sizes = _groups(actions, by_row, ranked, incomplete)
+    margins = _margins(ranked)
+    rows, sizes = _groups(actions, by_row, ranked, margins, incomplete)
     starts = (ends := sizes.cumsum()) - sizes
     totals = sizes if weights is None else np.add.reduceat(weights[rows], starts)
-    if (total := totals.sum()) <= (1 - _MOST_UNGROUPED_SHARE) * (count if weights is None else weights.sum()):
+    if (total := totals.sum()) <= (1 - ungrouped) * (count if weights is None else weights.sum()):
         return None
     lacking = 2 * np.add.reduceat(incomplete[rows], starts) > sizes
     # A far or a heavy row could be read from a mean that it ruled. So the means leave out weights, and a group's ends.
-    both = np.concatenate([by_row, ranked], 1).take(rows, 0)
-    both[starts] = both[ends - 1] = 0
-    means = np.add.reduceat(both, starts) / (sizes[:, None] - 2)
+    by_row, ranked, margins = (own.take(rows, 0) for own in (by_row, ranked, margins))
+    for own in by_row, ranked, margins:
+        own[starts] = own[ends - 1] = 0
     # Rows doubt between different classes, so the means are taken rank by rank.
     typical, (scale, shift) = np.empty((model.n_classes, len(sizes))), _terms(model, lacking)
-    typical[means[:, : model.n_classes].argsort(), np.arange(len(sizes))[:, None]] = means[:, model.n_classes :]
-    n = effective_count(weights, count) * (n_rows >= _ROWS_A_PARAMETER * n_parameters)
+    means = np.add.reduceat(ranked, starts) / (sizes[:, None] - 2)
+    if model.n_classes > 2:
+        # The mean of logs would understate the doubt, on which rejection depends.
+        wanted = np.add.reduceat(margins, starts) / (sizes - 2)
+        means[:, -1] = np.maximum(means[:, -1] + wanted - _margins(means), means[:, -2] + _LEAST_LEAD)
+    typical[np.add.reduceat(by_row, starts).argsort(), np.arange(len(sizes))[:, None]] = means
+    n = effective_count(weights, count)
     return ScoreGroups(((typical - shift) / scale).T.copy(), totals / total, lacking.astype(np.float64), n)
 
 
@@ -98,8 +117,17 @@ def _scores(model: Classifier, x: Any) -> tuple[np.ndarray, np.ndarray]:
     return found["log_posterior"].T.astype(np.float64, order="C"), found["n_missing"] > 0
 
 
+def _margins(ranked: np.ndarray) -> np.ndarray:
+    """The log odds of the likeliest class against all others, from sorted rows of log joint probabilities."""
+    margins = ranked[:, -1] - ranked[:, -2]
+    if ranked.shape[1] == 2:
+        return margins
+    others = np.subtract(ranked[:, :-1].T, ranked[:, -2], order="C").astype(np.float32)
+    return margins - np.log(np.exp(np.maximum(others, _NEGLIGIBLE_LOG, out=others), out=others).sum(0))
+
+
 def _groups(
-    actions: np.ndarray | None, joint: np.ndarray, ranked: np.ndarray, incomplete: np.ndarray
+    actions: np.ndarray | None, joint: np.ndarray, ranked: np.ndarray, margins: np.ndarray, incomplete: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Rows that share an action and the likeliest class, and if there are enough the next; by their margins.
 
@@ -121,7 +149,7 @@ def _groups(
         strata = split(strata, incomplete, LEAST_ROWS)
     if n_classes > 2:
         strata = split(strata, (joint == ranked[:, -2:-1]).argmax(1), 4 * size)
-    rows, counts = (strata - 0.5 / (ranked[:, -1] - ranked[:, -2] + 1)).argsort(), np.bincount(strata)
+    rows, counts = (strata - 0.5 / (margins - margins.min() + 1)).argsort(), np.bincount(strata)
     rows, counts = rows[(counts >= LEAST_ROWS).repeat(counts)], counts[counts >= LEAST_ROWS]
     pieces = np.maximum(counts // size, 1)
     places = np.arange(pieces.sum()) - (pieces.cumsum() - pieces).repeat(pieces)

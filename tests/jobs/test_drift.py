@@ -128,6 +128,28 @@ def test_score_warns_of_a_rare_value_that_has_moved(n):
             jb.score(fitted, new.assign(**{name: changed}))
 
 
+def many_classes(n_classes):
+    """A model, new rows, and reports on those under three policies."""
+    rng = np.random.default_rng(3)
+    y = rng.integers(n_classes, size=50_000)
+    x = rng.normal(rng.normal(0, 1.6, (n_classes, 5))[y])
+    fitted, new = jb.fit(x[:30_000], y[:30_000], "lda"), x[30_000:]
+    policies = {}, {"reject_cost": 0.6}, {"priors": rng.dirichlet(np.ones(n_classes))}
+    return fitted, new, [jb.drift(fitted.replace(**policy), new) for policy in policies]
+
+
+@pytest.mark.parametrize("n_classes", [10, 30, 60])
+def test_the_shares_of_many_actions_follow_the_policy(n_classes):
+    for report in many_classes(n_classes)[2]:
+        assert_allclose(report.training_action_shares, report.action_shares, atol=0.04)
+
+
+def test_another_policy_raises_no_alarm_among_many_classes():
+    fitted, new, reports = many_classes(150)
+    assert not any(report.actions_moved for report in reports)
+    assert jb.drift(fitted, new + np.array([3, 0, 0, 0, 0])).actions_moved
+
+
 def test_no_row_is_in_a_profile():
     rows = OLD[:300].assign(home=np.where(OLD.index[:300] < 4, "castle", OLD.home[:300]))
     rows.loc[7, "income"] = 123456.789
