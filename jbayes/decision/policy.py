@@ -129,7 +129,7 @@ def read_loss(loss: Any, actions: Any, classes: tuple[Label, ...]) -> tuple[AnyA
 
 
 def _keyed_actions(keys: list[Any], classes: tuple[Label, ...]) -> tuple[Label, ...]:
-    named = find_labels(keys, classes)
+    named = find_labels(keys, classes, loose=True)
     if set(named) == set(range(len(classes))):
         return classes
     return tuple(key if index is None else classes[index] for key, index in zip(keys, named, strict=True))

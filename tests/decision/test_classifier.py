@@ -351,5 +351,9 @@ def test_discriminants_of_wide_lda():
 def test_a_policy_names_classes_in_any_case_that_is_not_ambiguous():
     density = jb.Gaussian([[0.0], [1.0]], [[1.0]])
     assert jb.Classifier(density, classes=["False", "True"], priors={"true": 0.2, "false": 0.8}).priors[1] == 0.2
+    loss = {"true": {"false": 5, "true": 0}, "false": {"false": 0, "true": 1}, "ask": {"false": 0.3, "true": 0.3}}
+    model = jb.Classifier(density, classes=["False", "True"], loss=loss)
+    assert (model.actions, model.action_classes, model.loss[0, 0]) == (("True", "False", "ask"), (1, 0, None), 5)
+    assert jb.Classifier(density, classes=model.classes, loss=loss, actions=list(loss)).actions == tuple(loss)
     with pytest.raises(ValueError, match="entry for 'aa'"):
         jb.Classifier(density, classes=["Aa", "AA"], priors={"aa": 0.2, "AA": 0.8})
