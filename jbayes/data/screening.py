@@ -27,7 +27,7 @@ _TEXT_KINDS = {
 _NUMBER = re.compile(r"[-+]?(\d++\.?\d*+|\.\d+)([eE][-+]?\d+)?")
 _DIGITS = re.compile(r"\W*+\d[\d.,\s]*+\W*+")
 _AMOUNT = re.compile(r"\s*+[-+]?(?P<before>[$€£¥₹]?)\s*[-+]?\d[\d.,]*\s*(?P<after>([^\d\s.,][^\d]{0,11})?)")
-_VECTOR = re.compile(r"\[[-+.,eE\d\s]++\]")
+_VECTOR = re.compile(r"\[\s*+[-+.eE\d]++([,\s]++[-+.eE\d]++)++[,\s]*+\]")
 _LEAST_AMOUNTS, _MANY_LEVELS = 13, 20
 _CODES = np.array([9, 99, 999, 9999, 99999, 999999, 99.9, 999.9, 9999.9, 99.99, 999.99])
 # A 9 or a 99 may well be the top of a scale.
@@ -98,14 +98,15 @@ def _texts_identify(name: str, seen: list[str], n_rows: int) -> str | None:
 
     if kind := next((kind for kind, pattern in _TEXT_KINDS.items() if mostly(pattern)), None):
         return kind
-    # Numbers that a stray word has turned into text must be reported, and not dropped.
-    hardly_repeats = len(seen) > _MOSTLY * n_rows and (_ID_NAME.fullmatch(name) or not mostly(_DIGITS))
-    if hardly_repeats and mostly(_VECTOR):
+    if len(seen) <= _MOSTLY * n_rows:
+        return None
+    if mostly(_VECTOR):
         raise ValueError(
             f"column {name!r} holds lists of numbers that were written as text: keep them as lists, as Parquet does, "
             "give each number a column, or leave the column out"
         )
-    return "identifiers or free text" if hardly_repeats else None
+    # Numbers that a stray word has turned into text must be reported, and not dropped.
+    return "identifiers or free text" if _ID_NAME.fullmatch(name) or not mostly(_DIGITS) else None
 
 
 def _refuse_units(name: str, seen: list[str]) -> None:

@@ -88,12 +88,17 @@ def test_amounts_with_a_unit_are_not_fitted_as_categories(form, cli):
     assert jb.fit(terms, "y", "naive").family.levels[0] == ("36 months", "60 months")
 
 
-@pytest.mark.parametrize("kind", [np.ndarray.tolist, np.asarray])
+@pytest.mark.parametrize("kind", [np.ndarray.tolist, np.asarray, lambda e: abs(1e3 * e).round(2).tolist()])
 def test_an_embedding_that_was_saved_as_text_is_not_left_out(kind, cli):
     ROWS.assign(e=list(map(kind, np.random.default_rng(0).normal(0, 1e-3, (len(ROWS), 30))))).to_csv("rows.csv")
     fit = "fit", "rows.csv", "--label", "y", "--density", "lda", "-o", "model"
     assert "column 'e' holds lists of numbers that were written as text" in cli(*fit, status=2).err
     assert "e" not in cli(*fit, "--ignore", "e", "--json").json["features"]
+
+
+def test_dates_in_brackets_are_no_embedding():
+    with pytest.warns(jb.FitWarning, match="left out column 'day'"):
+        jb.fit(ROWS.assign(day=pd.date_range("2020", periods=len(ROWS)).strftime("[%Y-%m-%d]")), "y", "lda")
 
 
 def test_levels_that_look_alike_are_pointed_out():
