@@ -24,7 +24,7 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 import jbayes as jb
 from jbayes.data.raster import geotiff
 from jbayes.data.raster.legend import Legend
-from tests.images import CODES, CUBE, LABELS, MODEL, PLACE, X, Y, read, small_windows, unrelated_fields, write  # noqa: F401
+from tests.images import CODES, CUBE, LABELS, MODEL, PLACE, X, Y, read, small_windows, unrelated_fields, virtual, write  # noqa: F401
 from tests.store import SECRETS
 
 pytestmark = pytest.mark.usefixtures("small_windows")
@@ -149,12 +149,22 @@ def test_a_background_that_is_not_zero_is_not_taken_for_a_class():
         classes(np.where((LABELS > 0) & (np.arange(91) < 20), LABELS, 99))
 
 
-@pytest.mark.parametrize(("name", "profile"), [("y.jpg", {"driver": "JPEG"}), ("y.tif", {"compress": "jpeg"})])
+@pytest.mark.parametrize(
+    ("name", "profile"),
+    [("y.jpg", {"driver": "JPEG"}), ("y.tif", {"compress": "jpeg"}), ("y.tif", {"compress": "lerc", "max_z_error": 2})],
+)
 def test_labels_and_groups_with_lossy_compression_are_refused(name, profile):
     write(name, LABELS.astype(np.uint8), **profile)
     for uses in {"label": name}, {"label": "labels.tif", "groups": name}:
         with pytest.raises(ValueError, match=f"{name} has lossy compression"):
             jb.fit_files("scene.tif", density="lda", **uses)
+
+
+def test_a_band_of_a_vrt_is_lossy_by_its_own_sources():
+    virtual("stack.vrt", [write("x.jpg", (CUBE[..., 0] // 8).astype(np.uint8), driver="JPEG"), "labels.tif"])
+    assert jb.fit_files("stack.vrt", "2", density="lda").classes == (2, 5, 9)
+    with pytest.raises(ValueError, match="has lossy compression"):
+        jb.fit_files("stack.vrt", "1", density="lda")
 
 
 def test_a_model_that_cannot_leave_out_a_band_says_so(cli):

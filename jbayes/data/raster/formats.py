@@ -60,12 +60,15 @@ def refuse_remote(text: str, is_layer: bool = False) -> None:
         )
 
 
-def virtual_sources(path: Path) -> list[Path]:
-    """The files that a VRT is made of. They are found before GDAL sees it, since GDAL would fetch remote ones."""
+def virtual_sources(path: Path, band: int | None = None) -> list[Path]:
+    """The files of a VRT, or of one band. They are found before GDAL sees it, since GDAL would fetch remote ones."""
     try:
         root = ElementTree.parse(path).getroot()
     except ElementTree.ParseError as error:
         raise ValueError(f"it is not a VRT: {error}") from None
+    for number, element in enumerate(root.findall("VRTRasterBand"), 1):
+        if band not in (None, number):
+            root.remove(element)
     sources = []
     for element in root.iter():
         if element.tag.rpartition("}")[2].lower() in ("sourcefilename", "sourcedataset"):

@@ -62,7 +62,6 @@ class Image:
         block: the rows and columns that are decoded together.
         files: it and the files that it is made of.
         bands: all but an `alpha` band.
-        is_lossy: whether its compression changes values.
     """
 
     def __init__(self, path: Path, within: Sequence[Path] = ()) -> None:
@@ -83,10 +82,10 @@ class Image:
             self.bands, self._numbers = self._bands(dataset), list(dataset.indexes)
             self._is_plain = dataset.driver in ("GTiff", "ENVI") and not dataset.compression
             structure = dataset.tags(ns="IMAGE_STRUCTURE")
-            self.is_lossy: bool = (
+            self._is_lossy = (
                 "JPEG" in (dataset.driver, structure.get("COMPRESSION", "")[-4:])
                 or structure.get("COMPRESSION_REVERSIBILITY") == "LOSSY"
-                or any(source.is_lossy for source in sources)
+                or float(structure.get("MAX_Z_ERROR", 0)) > 0.5
             )
             self.by_pixel = dataset.interleaving == Interleaving.pixel
             self.files = [path, *map(Path, dataset.files[1:] if not sources else ())]
@@ -120,6 +119,12 @@ class Image:
             text = None if re.fullmatch(rf"((band|layer)[ _]?{number})?", (text or "").strip(), re.I) else text.strip()
             bands.append(Band(self, number, text, np.dtype(kind), nodata, scale, offset, masked_as, bad[number - 1]))
         return [band for band in bands if band.number != self.alpha]
+
+    def is_lossy(self, band: int | None = None) -> bool:
+        """Whether compression has changed the whole numbers of this band, or of any."""
+        if self._drivers == ["VRT"]:
+            return any(Image(source).is_lossy() for source in virtual_sources(self.location, band))
+        return self._is_lossy
 
     def open(self, placed: bool = True) -> DatasetReader:
         """Looking up its coordinate system takes most of the time, and is needed only once."""

@@ -81,7 +81,7 @@ class ImageInputs(Inputs):
         scene = self._scene(others)
         uses = {text: self._band(scene, text) for text in [*self.label, *self.weights, *others]}
         for text in [*self.label, *schema.kept, *filter(None, [schema.key])]:
-            if uses[text].image.is_lossy:
+            if uses[text].image.is_lossy(uses[text].number):
                 raise ValueError(
                     f"{uses[text].image.path} has lossy compression, such as JPEG, which changes the codes of classes "
                     "and groups: save it again from its source, as PNG or as a deflated GeoTIFF"
