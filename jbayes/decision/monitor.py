@@ -25,7 +25,7 @@ LEAST_PSI, LEVEL = 0.2, 1e-4
 # Or if it is this large among the rows outside a feature's fullest bin, which may be too few to weigh in the whole.
 _LEAST_PSI_OF_THE_REST = 1.0
 _MOST_TOLD, _MOST_NOTED = 20, 5
-_ROWS_A_GROUP = 2
+_ROWS_A_GROUP, _LEAST_GROUPED_WORTH = 2, 128
 _LEAST_SHARE, _TINY = 1e-4, 1e-14
 _SAMPLED_CELLS, _ROWS_TO_ONE_SAMPLED, _MOST_SAMPLED = 1 << 14, 256, 4096
 # Fewer will do from a large batch of wide rows, which is seldom the only one.
@@ -215,7 +215,8 @@ class Monitor:
         check_sizes(None, groups, model.n_classes, model.n_features)
         old = action_shares(model, groups)
         # Under another policy a group changes its action as a whole, so its many rows are worth only a few.
-        compared = old, min(groups.n or np.inf, _ROWS_A_GROUP * len(groups.shares)), new, worth * total
+        most = max(_ROWS_A_GROUP * len(groups.shares), _LEAST_GROUPED_WORTH)
+        compared = old, min(groups.n or len(groups.shares), most), new, worth * total
         psi = float(_stability(*compared))
         return new, old, psi, bool(groups.n and psi >= LEAST_PSI and _p_value(*compared) < LEVEL)
 

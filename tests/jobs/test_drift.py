@@ -128,6 +128,13 @@ def test_score_warns_of_a_rare_value_that_has_moved(n):
             jb.score(fitted, new.assign(**{name: changed}))
 
 
+def test_a_small_fit_sees_its_actions_move():
+    rng, y = np.random.default_rng(0), np.arange(100) % 2
+    for _ in range(10):
+        fitted = jb.fit(rng.normal(3 * y[:, None], 1, (100, 2)), y, "lda")
+        assert jb.drift(fitted, rng.normal(3 * (rng.random((5000, 1)) < 0.2), 1, (5000, 2))).actions_moved
+
+
 def many_classes(n_classes):
     """A model, new rows, and reports on those under three policies."""
     rng = np.random.default_rng(3)
