@@ -39,14 +39,12 @@ def print_policy(model: Any) -> None:
         print_table("Priors", header, [("prior", *model.priors)], MOST_SHOWN)
     else:
         print_table(f"Priors, by {keyed.column}", header, zip(keyed.keys, *keyed.table.T, strict=True), MOST_SHOWN)
-    budget, loss = model.budget, model.loss_matrix
-    real = loss if budget is None else budget.real_costs(loss)
-    losses = ((action, *row) for action, row in zip(model.actions, real, strict=True))
+    losses = ((action, *row) for action, row in zip(model.actions, model.real_costs, strict=True))
     print_table("Loss, by action (down) and true class (across)", header, losses, MOST_SHOWN)
     for action, true_class, column, times in by_row.cells:
         say(f"The loss of {model.actions[action]} for {model.classes[true_class]} adds {number(times)} times {column}.")
-    if budget is not None:
-        row = (model.actions[budget.action], *loss[budget.action])
+    if (budget := model.budget) is not None:
+        row = (model.actions[budget.action], *model.loss_matrix[budget.action])
         print_table("To keep to a budget, the rule decides as if this were the loss", header, [row], MOST_SHOWN)
     if model.calibration is not None:
         temperature, offsets = model.calibration
