@@ -1,5 +1,7 @@
 """Patches of labelled pixels. Neighbours are alike, so folds that split a patch give far too low an error."""
 
+from typing import NamedTuple
+
 import numpy as np
 import scipy
 
@@ -15,20 +17,26 @@ _PIXELS_A_CELL = 1.5
 _LEAST_BLOCK = 16
 
 
+class Patches(NamedTuple):
+    # Each row's patch, numbered from 0 in the image's order; None unless some rows are neighbouring pixels.
+    numbers: np.ndarray | None = None
+    # Most classes had to be cut into strips, which cannot show how patches differ.
+    lone: bool = False
+
+
 def numbered(groups: np.ndarray) -> np.ndarray:
     """From 0 in the order of their first rows, so that folds do not depend on their names."""
     _, firsts, codes = np.unique(groups, return_index=True, return_inverse=True)
     return np.argsort(np.argsort(firsts))[codes]
 
 
-def patches_of(batch: Batch, class_totals: np.ndarray | None = None) -> np.ndarray | None:
-    """Each row's patch, numbered from 0 in the image's order; None unless some rows are neighbouring pixels.
+def patches_of(batch: Batch, class_totals: np.ndarray | None = None) -> Patches:
+    """A patch is the pixels of one class that touch. One that is most of its class is cut into strips.
 
-    A patch is the pixels of one class that touch. One that is most of its class is cut into strips.
     If the batch is a sample, `class_totals` are the weights of all pixels, and patches reach across the gaps.
     """
     if batch.positions is None or not len(batch):
-        return None
+        return Patches()
     order = np.argsort(batch.positions, kind="stable")
     positions, codes = batch.positions[order], np.where(batch.usable(), batch.codes, UNLABELLED)[order]
     sides = np.ones(len(batch), int)
@@ -41,7 +49,7 @@ def patches_of(batch: Batch, class_totals: np.ndarray | None = None) -> np.ndarr
     patches = numbered(_connected(cells)[cell_of])
     sizes = np.bincount(patches)
     if len(sizes) == len(patches):
-        return None
+        return Patches()
     ruling = (sizes[patches] > _GREATEST_SHARE * np.bincount(codes + 1)[codes + 1]) & (codes != UNLABELLED)
     strips = np.zeros(len(patches), int)
     for (members,) in scipy.ndimage.value_indices(np.where(ruling, patches, -1), ignore_value=-1).values():
@@ -50,7 +58,7 @@ def patches_of(batch: Batch, class_totals: np.ndarray | None = None) -> np.ndarr
     pieces = patches.astype(int) * _STRIPS + strips
     numbers = np.empty_like(pieces)
     numbers[order] = (np.bincount(pieces) > 0).cumsum()[pieces] - 1
-    return numbers
+    return Patches(numbers, 2 * len(np.unique(codes[ruling])) > len(batch.classes))
 
 
 def _connected(positions: np.ndarray) -> np.ndarray:

@@ -96,6 +96,7 @@ class Fitted(NamedTuple):
     unused: AnyArray = False
     # Whether the priors are equal by default, and not the class frequencies.
     equal_priors: bool = False
+    lone_patches: bool = False
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)

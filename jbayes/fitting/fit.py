@@ -42,6 +42,7 @@ class FitDetails(NamedTuple):
         n_unlabelled: the rows that were left out for having no label.
         singular: (C,), true for the covariances that could not have been used without shrinkage.
         candidates: what "auto" tried, each with a `description` and a `log_loss`. The first is the one that it chose.
+        lone_patches: true if "auto" was given an image in which most classes are labelled mainly in one patch.
 
     Examples:
         >>> import jbayes as jb
@@ -58,6 +59,7 @@ class FitDetails(NamedTuple):
     n_unlabelled: AnyArray
     singular: AnyArray
     candidates: tuple[Candidate, ...] = ()
+    lone_patches: bool = False
 
 
 @overload
@@ -199,6 +201,7 @@ def fit_summary(summary: Summary, fitter: Fitter, policy: dict[str, Any]) -> tup
         marginals.n_unlabelled,
         xp.full(counts.shape, fitted.singular),
         fitted.candidates,
+        fitted.lone_patches,
     )
     if not marginals.traced and 0 < (ignored := details.ignored | fitted.unused).sum() < summary.n_features:
         can_ignore = as_family(fitted.density).offers("marginal")
@@ -233,6 +236,11 @@ def notes(model: Classifier, details: FitDetails, fitter: Fitter) -> list[str]:
     if getattr(fitter, "shrinkage", None) == "auto" and details.singular.any():
         most = details.shrinkage[details.singular].max()
         said.append(f"{covariance_of(model.classes, details.singular)} was singular, and is shrunk by up to {most:.0%}")
+    if details.lone_patches:
+        said.append(
+            "most classes are labelled mainly in one patch, so the posteriors may be far too sure elsewhere: "
+            "label several patches of each"
+        )
     return said
 
 

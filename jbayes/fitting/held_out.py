@@ -116,7 +116,7 @@ class Validator:
         if batch.groups is not None:
             groups: np.ndarray | None = numbered(batch.groups)
         else:
-            groups = None if np.ndim(folds) else patches_of(batch)
+            groups = None if np.ndim(folds) else patches_of(batch).numbers
         self.groups: np.ndarray | None = groups
         units = np.arange(len(batch)) if groups is None else groups
         pairs = (units * len(batch.classes) + batch.codes)[batch.usable()]

@@ -138,7 +138,7 @@ def _validate_complete(
     batch: Batch, ks: Sequence[int], options: Options, folds: int, deadline: float, executor: Executor, seed: int
 ) -> Validation | None:
     fitter = Qda() if options.criterion in UNPOOLED else Lda()
-    worth, patches = 1 / OVERLAP, patches_of(batch)
+    worth, patches = 1 / OVERLAP, patches_of(batch).numbers
     if patches is not None:
         # For the intervals, a patch's pixels are taken to be right or wrong together.
         worth *= len(patches) / (np.bincount(patches) ** 2.0).sum()

@@ -14,7 +14,7 @@ from tests.images import unrelated_fields
 
 def patches(labels):
     y = np.ma.masked_equal(labels, 0)
-    return patches_of(read_batch(np.ones((*y.shape, 1)), Schema(screened=True), y).located())
+    return patches_of(read_batch(np.ones((*y.shape, 1)), Schema(screened=True), y).located()).numbers
 
 
 @pytest.mark.parametrize("shape", [(40, 53), (1, 300), (300, 1), (3, 20, 21)])
@@ -79,7 +79,7 @@ def test_a_sample_keeps_its_patches_whole(share):
     y = np.ma.masked_array(field % 2, (row % 150 < 30) | (column % 150 < 30))
     batch = read_batch(np.ones((*y.shape, 1)), Schema(screened=True), y).located()
     kept = np.flatnonzero(np.random.default_rng(0).random(len(batch)) < share)
-    found, fields = patches_of(batch.take(kept), np.bincount(batch.codes)), field[~y.mask][kept]
+    found, fields = patches_of(batch.take(kept), np.bincount(batch.codes)).numbers, field[~y.mask][kept]
     assert len(set(zip(found, fields, strict=True))) == found.max() + 1
     assert np.sort(np.bincount(found))[-16:].sum() > 0.99 * len(kept)
 
@@ -101,10 +101,25 @@ def as_image_and_as_rows(cube, y):
 def test_the_default_fit_is_as_sure_as_new_fields_allow():
     known, (cube, y) = two_scenes([0.4, 0.3, 0.3], 0.6, 1)
     posteriors = [model.posterior(cube[~y.mask]) for model in as_image_and_as_rows(*known)]
-    assert_array_equal(*(own.argmax(1) for own in posteriors))
     excess, excess_of_rows = (own.max(1).mean() - (own.argmax(1) == y.compressed()).mean() for own in posteriors)
     assert abs(excess) < 0.07
     assert excess_of_rows > 0.14
+
+
+def test_softening_favours_neither_the_training_shares_nor_equal_priors():
+    known, (cube, _) = two_scenes([0.6, 0.25, 0.15], 0.6, 1)
+    model, of_rows = as_image_and_as_rows(*known)
+    assert model.calibration.temperature > 1.5 * of_rows.calibration.temperature
+    midway = np.sqrt(model.priors) / np.sqrt(model.priors).sum()
+    assert_array_equal(*(own.replace(priors=midway).decide(cube.reshape(-1, 10)) for own in (model, of_rows)))
+
+
+def test_one_patch_a_class_is_pointed_out():
+    row, column = np.indices((30, 20))
+    cube = np.random.default_rng(0).normal(row[..., None] // 10, 1, (30, 20, 2))
+    with pytest.warns(jb.FitWarning, match="mainly in one patch"):
+        jb.fit(cube, row // 10)
+    assert not jb.fit(cube, np.ma.masked_array(row // 10, (column == 10) & (row < 20)), details=True)[1].lone_patches
 
 
 def test_fields_that_tell_nothing_leave_the_priors():

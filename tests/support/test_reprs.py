@@ -18,7 +18,9 @@ def test_a_report_reads_at_a_glance(fish):
 @pytest.mark.parametrize("leaf", [np.zeros(100), jax.ShapeDtypeStruct((100,), float), None])
 def test_no_result_prints_its_long_arrays(leaf):
     kinds = [jb.Roc, jb.ErrorReject, jb.ErrorBounds, jb.Discriminants, jb.FitDetails, jb.Thresholds, jb.Estimate]
-    results = [kind(*[leaf] * len(kind._fields)) for kind in kinds]
-    results += [jb.Analysis(*[leaf] * 5), jb.Simulation(*[jb.Estimate(*[leaf] * 4)] * 5, 10, "count")]
+    for kind in kinds:
+        fields = (f"{name}={leaf if leaf is None else '<shape (100,)>'}" for name in kind._fields)
+        assert repr(kind(*[leaf] * len(kind._fields))) == f"{kind.__name__}({', '.join(fields)})"
+    results = [jb.Analysis(*[leaf] * 5), jb.Simulation(*[jb.Estimate(*[leaf] * 4)] * 5, 10, "count")]
     results += [StudyResults("title", leaf, Chart("x", "y", [Series("line", leaf, leaf)]))]
     assert max(len(repr(result)) for result in results) < 200

@@ -7,7 +7,7 @@ import numpy as np
 
 from jbayes.data.batch import Batch
 from jbayes.data.counting import CountSummary
-from jbayes.data.patches import patches_of
+from jbayes.data.patches import Patches, patches_of
 from jbayes.data.summary import Needs, Summary
 from jbayes.densities.auto.counts import COUNTING, choose_counts, holds_counts, written_out
 from jbayes.densities.auto.search import choose, sample_size
@@ -46,7 +46,8 @@ class Auto(Fitter):
             summary = written_out(summary, self.needs)
         assert summary.sample is not None
         batch, counts = summary.sample.rows(summary.moments.classes), summary.moments.counts
-        whole = _table(batch)._replace(patches=patches_of(batch, counts) if batch.groups is None else None)
+        patches = patches_of(batch, counts) if batch.groups is None else Patches()
+        whole = _table(batch)._replace(patches=patches.numbers)
         # Where each of the table's numbers, and then each of its categories, is among the features.
         places = np.array([at for at in range(summary.n_features) if at not in batch.categories] + [*batch.categories])
         used = np.flatnonzero(_informative(whole, summary))
@@ -78,6 +79,7 @@ class Auto(Fitter):
             calibration=(1 / built.sharpness, built.offsets - built.offsets.mean()),
             candidates=candidates,
             unused=~np.isin(np.arange(len(places)), places[covered]),
+            lone_patches=patches.lone,
         )
 
 

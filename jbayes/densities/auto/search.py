@@ -38,8 +38,8 @@ _MOST_HELD_OUT_SCORES = 1 << 21
 # A stage must gain this share of the log loss, or else one unit of the held-out rows' log-likelihood.
 _LEAST_GAIN = 0.005
 _LEAST_NARROWED_ROWS = 500
-# The share of log loss that softening must save if it changes the likeliest class of some rows.
-_CHANGED_CLASS_MARGIN = 0.1
+# The share of log loss that softening must save if it leaves the priors their whole say.
+_WHOLE_PRIORS_MARGIN = 0.05
 
 
 class Trial(NamedTuple):
@@ -158,14 +158,13 @@ class Search:
         pairs, log_priors = list(zip(self.training, self.held_out, strict=True)), np.log(self.priors)
         scores = np.hstack(map_numpy(lambda pair: trial.scores(*pair), pairs, self.table.numbers.size * len(pairs)))
         scores = trial.tempered.sharpness * scores + trial.tempered.offsets[:, None]
-        # Scaling the log priors too keeps each row's likeliest class. But weak evidence must give way to the priors.
-        whole, part = (
-            temper(scores + log_priors[:, None], self.y, self.weights, 0 * log_priors, False),
-            self._temper([scores]),
-        )
-        if part.log_loss < (1 - _CHANGED_CLASS_MARGIN) * whole.log_loss:
-            return min(part.sharpness, 1.0), 0 * log_priors
-        return min(whole.sharpness, 1.0), min(whole.sharpness - 1, 0.0) * log_priors
+        # Softer scores let the priors wipe out rare classes. Offsets that took all of that back would make those
+        # classes flood a map under equal priors, so they take half. Where the evidence is weak they take none.
+        half = log_priors / 2
+        shifted, plain = temper(scores + half[:, None], self.y, self.weights, half, False), self._temper([scores])
+        if plain.log_loss < (1 - _WHOLE_PRIORS_MARGIN) * shifted.log_loss:
+            return min(plain.sharpness, 1.0), 0 * half
+        return min(shifted.sharpness, 1.0), min(shifted.sharpness - 1, 0.0) * half
 
     def all_clusters(self) -> Trial:
         """One cluster a class on both views of the numbers, and then more on the better one."""
